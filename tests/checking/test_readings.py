@@ -99,3 +99,12 @@ def test_a_wrong_column_is_not_taken_for_a_bias():
     out[:, 5] += 4
     found = gemmrepro.check(a, b, out)
     assert (found.verdict, found.where["columns"]) == ("defect", [[5, 5]])
+
+
+@pytest.mark.parametrize("value", [np.nan, 0, 500])
+def test_the_bias_of_cutting_toward_zero_does_not_excuse_one_wrong_element(value):
+    random = np.random.default_rng(0)
+    a, b = (random.random(shape).astype(np.float16) for shape in ((8, 3584), (3584, 128)))
+    out = product(a, b, "fp32")
+    out[3, 1] = value
+    assert gemmrepro.check(a, b, out).where == {"rows": [[3, 3]], "columns": [[1, 1]]}

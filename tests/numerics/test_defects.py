@@ -84,6 +84,13 @@ def test_swapped_columns_are_named():
     assert found.where["columns"] == [[20, 21]]
 
 
+def test_a_stage_lost_in_half_a_tile_of_two_rows_stands_out_from_its_neighbours():
+    product = operands(2, 1024, 3072, "bf16", low=0)
+    out = replay(product, "hopper out=bf16")
+    out[:, 40:48] = replay(without(product, slice(640, 704)), "hopper out=bf16")[:, 40:48]
+    assert defect(product, out).where["columns"] == [[40, 47]]
+
+
 def test_a_last_batch_left_zero():
     product = Operands(draw((4096, 8, 64), "fp16"), draw((4096, 64, 8), "fp16", 1))
     out = replay(product, "hopper out=fp16")

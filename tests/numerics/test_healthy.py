@@ -71,6 +71,17 @@ def test_awkward_data_is_never_accused(kind):
         assert verdict != "defect" if narrow else verdict == "rounding", plan
 
 
+@pytest.mark.parametrize("kind", awkward(1, 1, np.random.default_rng(0)))
+@pytest.mark.parametrize("rows", [2, 16])
+def test_narrow_partial_sums_in_one_tile_alone_are_not_accused(kind, rows):
+    random = np.random.default_rng(rows)
+    a, b = stored(awkward(rows, 1024, random)[kind], "bf16"), stored(awkward(768, 1024, random)[kind].T, "bf16")
+    out = replay(Operands(a, b), "hopper out=bf16")
+    for slices in (2, 8, 64):
+        out[:, 32:48] = replay(Operands(a, b[:, 32:48]), f"hopper split={slices}/16 join=bf16 out=bf16")
+        assert judge(Operands(a, b), out, search=False).verdict != "defect", slices
+
+
 @pytest.mark.parametrize("name", ["fp32", "fp64"])
 def test_cpu_blas_is_rounding(name):
     product = operands(33, 47, 700, name, low=0)

@@ -22,7 +22,7 @@ from gemmrepro.numerics.verdicts.integers import weigh_integers
 from gemmrepro.tensors.formats import Array, is_integer
 
 # Runs store it with their screens. Raise it with any change that could alter one, so that none is used again.
-VERSION = 1
+VERSION = 2
 
 
 def judge(operands: Operands, out: Array, *, search: bool = True, hints: Sequence[str] = ()) -> Judgement:

@@ -12,6 +12,7 @@ from gemmrepro.tensors.formats import Array
 LOST, REPEATED = -1, 1
 _MOST_RANGES = 16
 _SAMPLE = 2048  # elements on which a range's edges are fitted
+_VECTOR = 8  # k that one load holds
 _EDGE_REACH = 128  # how far an edge may move in that fit
 
 
@@ -47,7 +48,11 @@ def proposals(evidence: Evidence) -> Iterator[Span]:
     fit = _EdgeFit(evidence)
     seeds = [_best_run(sign * agreement - variance / 3, sign) for sign in (LOST, REPEATED)]
     seeds += [Span(start, start + 1, sign) for start in (k - 1, 0) for sign in (LOST, REPEATED)]
-    yield from sorted(dict.fromkeys(map(fit.refine, seeds)), key=fit.misfit)[:3]
+    best = sorted(dict.fromkeys(map(fit.refine, seeds)), key=fit.misfit)[:3]
+    yield from best
+    # Noise blurs the edge of a fitted tail, which in a kernel is a whole vector or tile.
+    if best[0].sign == LOST and best[0].end > k - _VECTOR:
+        yield Span(best[0].start // _VECTOR * _VECTOR, k, LOST)
 
 
 def _scores(evidence: Evidence) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gemmrepro.numerics.bounds import Bounds
 from gemmrepro.numerics.diagnosis.faults import Inquiry
+from gemmrepro.numerics.diagnosis.outliers import lone_errors
 from gemmrepro.numerics.diagnosis.places import bands
 from gemmrepro.numerics.explain import name_steps
 from gemmrepro.numerics.finding import Finding
@@ -35,12 +36,15 @@ def weigh(survey: Survey, narrow: NarrowBounds) -> Finding:
         if window.cast:
             return Finding("reduced-precision", "The error is that of inputs rounded to TF32.", ["tf32"])
         return Finding("rounding", f"Every element is within what {window.piece.accumulator} sums can give.")
+    steps = _steps_that_suffice(narrow)
+    rare = steps == ["partials", "accumulator"] and _is_rare(narrow, outside)
+    if rare and (lone := lone_errors(narrow, survey.lines)).any():
+        return inquiry.name(lone, "A few elements are several roundings off, among neighbours that show no narrow step")
     if not narrow.allowances or np.any(window.excess > narrow.usual):
         cause = "The error is larger than kernels usually make, yet an unusual order or step could make it."
         return Finding("inconclusive", f"{cause} {_PROBE}")
-    steps = _steps_that_suffice(narrow)
     names = name_steps(steps, window.format, "or")
-    if steps == ["partials", "accumulator"] and _is_rare(narrow, outside):
+    if rare:
         cause = f"A few elements are beyond full precision; {names} could do that, and so could a small fault."
         return Finding("inconclusive", f"{cause} {_PROBE}")
     return Finding("reduced-precision", f"The error is beyond full precision, and within that of {names}.", steps)
