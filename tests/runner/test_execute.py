@@ -51,6 +51,9 @@ def flaky(a, b, calls=[]):
 def scaled(a, b):
     return right(a, b) * int(os.environ["FACTOR"])
 
+def steered(a, b, name):
+    return right(a, b) * (2 if name in os.environ else 1)
+
 def stuck(a, b):
     with open(os.environ["PID_FILE"], "w") as file:
         file.write(str(os.getpid()))
@@ -143,6 +146,16 @@ def test_each_implementation_has_its_own_environment(run):
     assert [row["verdict"] for row in results] == ["rounding", "defect"]
 
 
+@pytest.mark.parametrize(
+    "name", ["NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG"]
+)
+def test_a_variable_that_steers_a_library_comes_from_the_case_and_never_from_the_shell(run, monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    steered = function("steered", arguments={"name": name})
+    results, _ = run({"shell": steered, "case": steered | {"env": {name: "1"}}})
+    assert [row["verdict"] for row in results] == ["rounding", "defect"]
+
+
 def test_attached_outputs_are_measured_and_models_are_not(run, tmp_path):
     np.save(tmp_path / "out.npy", out := np.full((4, 8), 32, np.float32))
     sides = {
@@ -155,11 +168,14 @@ def test_attached_outputs_are_measured_and_models_are_not(run, tmp_path):
     assert (comparisons[0]["identical"], comparisons[0]["origin"]) == (True, "modelled")
 
 
-def test_a_long_sweep_keeps_the_tickets_point_and_the_first_wrong_ones(run, monkeypatch):
+@pytest.mark.parametrize(("n", "third"), [(8, "full"), (128, "screen")], ids=["small", "large"])
+def test_a_long_sweep_keeps_the_tickets_point_the_first_wrong_ones_and_more_if_small(run, monkeypatch, n, third):
     monkeypatch.setattr(execute, "KEPT_POINTS", 2)
-    results, _ = run({"x": function("tail")}, {"k": [8, 16, 17, 18, 19, 24]}, symptom={"of": "x", "at": {"k": 24}})
-    assert [row["judged"] for row in results] == ["screen", "screen", "full", "full", "screen", "full"]
-    assert [row["verdict"] for row in results] == ["rounding"] * 2 + ["defect"] * 3 + ["rounding"]
+    monkeypatch.setattr(execute, "SMALL_DEFECTS", 1)
+    problem = {"n": n, "k": [8, 16, 17, 18, 19, 20, 24]}
+    results, _ = run({"x": function("tail")}, problem, symptom={"of": "x", "at": {"k": 24}})
+    assert [row["judged"] for row in results] == ["screen", "screen", "full", "full", third, "screen", "full"]
+    assert [row["verdict"] for row in results] == ["rounding"] * 2 + ["defect"] * 4 + ["rounding"]
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])

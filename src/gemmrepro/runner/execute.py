@@ -26,6 +26,8 @@ T = TypeVar("T")
 # Per sweep, beside the ticket's own points. A sweep no longer than KEPT_POINTS is kept whole.
 KEPT_POINTS = 16
 KEPT_BYTES = 1 << 30
+# Past those, so many defects are still kept if they are small, so that a bundle can prove each.
+SMALL_DEFECTS, SMALL_BYTES = 256, 1024
 
 _MAX_THREADS = 16
 _IN_FLIGHT_ELEMENTS = 1 << 29
@@ -54,14 +56,19 @@ def execute(
     ):
         for series in jobs.series:
             task = partial(measure, jobs, series, bench=bench, inputs=inputs, known=screens.get)
-            points_left, bytes_left = KEPT_POINTS, KEPT_BYTES
+            points_left, bytes_left, defects_left = KEPT_POINTS, KEPT_BYTES, SMALL_DEFECTS
             for point, (record, arrays) in zip(series.points, _in_order(task, series), strict=True):
                 size = sum(array.nbytes for array in arrays)
                 wanted = len(series.points) <= KEPT_POINTS or _telling(record, jobs.watched)
+                kept = list(zip(record.outputs, arrays, strict=True))
                 if point.keep or (wanted and points_left > 0 and size <= bytes_left):
                     points_left, bytes_left = points_left - (not point.keep), bytes_left - size
-                    for output, array in zip(record.outputs, arrays, strict=True):
-                        store.put(output.sha256, array)
+                else:
+                    kept = [(o, x) for o, x in kept if o.screen.verdict == "defect" and x.nbytes <= SMALL_BYTES]
+                    kept = kept[:defects_left]
+                    defects_left -= len(kept)
+                for output, array in kept:
+                    store.put(output.sha256, array)
                 records.append(record)
                 progress()
         workers = bench.provenance()

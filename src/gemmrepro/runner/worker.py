@@ -18,6 +18,16 @@ Reply = dict[str, Any]
 _LOG_BYTES = 4000
 _GRACE_SECONDS = 5
 _START_SECONDS = 60  # on top of the first job's limit, for containers and imports
+# These change a library's arithmetic. One that came from the user's shell would be in no row, and would get the
+# library blamed for a step that it was told to take. Only a case's `env` sets them.
+_STEERING = (
+    "NVIDIA_TF32_",
+    "CUBLAS",
+    "TORCH_ALLOW_TF32_",
+    "TORCH_BLAS_",
+    "PYTORCH_TUNABLEOP_",
+    "DISABLE_ADDMM_CUDA_LT",
+)
 
 
 class Worker:
@@ -28,7 +38,10 @@ class Worker:
         self._timeout, self._allowance = timeout, _START_SECONDS
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command, pipe = [*launch.wrapper, "env", *settings, *launch.command], subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, bufsize=0, process_group=0)
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_STEERING)}
+        self._process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=self._log, bufsize=0, env=inherited, process_group=0
+        )
         self._will = Will('kill -TERM "-$1" && sleep "$2" && kill -KILL "-$1"', self._process.pid, _GRACE_SECONDS)
 
     def ask(self, request: dict[str, str]) -> Reply:
