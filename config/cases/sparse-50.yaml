@@ -25,7 +25,10 @@ implementations:
     plan: ampere split=2 join=fp16 out=fp16
     label: A model of the reporter's cuBLAS, fitted to the ticket's totals.
   cublas: {backend: cublas}
-  cusparse: {backend: cusparse, algorithm: 3}
+  cusparse:
+    backend: cusparse
+    algorithm: 3
+    label: No part of the ticket. In cuSPARSE 12.0.0, this algorithm reads out of bounds if b and the output differ in layout.
 
 symptom:
   between: [sparse-v2, reference]
