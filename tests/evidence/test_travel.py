@@ -61,8 +61,7 @@ def test_importing_twice_changes_nothing(returned):
 
 def test_an_imported_run_survives_the_workflow_that_could_make_it_again(returned):
     project(Path())
-    for part in ("workflow", "profiles"):
-        shutil.copytree(shipped() / part, part)
+    shutil.copytree(shipped() / "profiles", "profiles")
     shutil.copy(shipped() / "Snakefile", "Snakefile")
     gemmrepro("import", returned)
     subprocess.run([sys.executable, "-m", "snakemake", "--cores", "1", "report", "evidence"], check=True)

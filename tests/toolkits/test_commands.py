@@ -38,6 +38,7 @@ def test_init_makes_a_project_and_overwrites_nothing(tmp_path, channels):
     init(folder := tmp_path / "new")
     assert Project.load(folder).cases.keys() == Project.load(shipped()).cases.keys() != set()
     assert (folder / "Snakefile").exists()
+    assert not list(folder.rglob("*.smk")), "a copy of the rules would outlive the code that they call"
     init(folder)
     (folder / "config/config.yaml").write_text("torch: false")
     with pytest.raises(InputError, match=r"config\.yaml exists"):

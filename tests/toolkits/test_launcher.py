@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from gemmrepro.errors import InputError
-from gemmrepro.runner.launch import Launch, Unavailable
+from gemmrepro.runner.launch import NO_GPU, Launch, Unavailable
 from gemmrepro.runner.machine import Machine
 from gemmrepro.runner.program import Program
 from gemmrepro.toolkits import folders, releases
 from gemmrepro.toolkits.config import Config
-from gemmrepro.toolkits.launcher import NO_GPU, fetch, prepare
+from gemmrepro.toolkits.launcher import fetch, prepare
 from gemmrepro.toolkits.project import Project
 
 H100 = Machine("NVIDIA H100", "9.0", 132, "", "580.95.05")

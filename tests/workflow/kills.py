@@ -28,9 +28,11 @@ def trials(scratch, seeds):
     assert projects.snakemake(calm, "report").returncode == 0
     seconds, expected = time.monotonic() - started, projects.outcome(calm)
     for seed in seeds:
-        draw, folder = random.Random(seed), projects.make(scratch / str(seed), CASES)
+        draw, folder, during = random.Random(seed), scratch / str(seed), None
         how = signal.SIGINT if seed % 4 == 3 else signal.SIGKILL
-        during = _interrupt(folder, how, draw.uniform(0.05, 0.95) * seconds)
+        while not during:  # a signal after the end shows nothing, so that moment is drawn again
+            shutil.rmtree(folder, ignore_errors=True)
+            during = _interrupt(projects.make(folder, CASES), how, draw.uniform(0.05, 0.95) * seconds)
         done = projects.snakemake(folder, "report")
         whole = done.returncode == 0 and (folder / "results/report.html").read_text().rstrip().endswith("</html>")
         yield Trial(seed, how.name, during, whole and projects.outcome(folder) == expected)
@@ -38,7 +40,7 @@ def trials(scratch, seeds):
 
 
 def _interrupt(folder, how, after):
-    """Signals the whole process group, as a terminal or a scheduler does. Returns the step that was under way."""
+    """Signals the whole process group, as a terminal or a scheduler does. Returns the step under way, if any."""
     with (folder / "first.log").open("w") as log:
         process = subprocess.Popen(
             [*projects.SNAKEMAKE, "report"],
@@ -51,7 +53,7 @@ def _interrupt(folder, how, after):
         )
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(after)
-            return "after the end"
+            return None
         os.killpg(process.pid, how)
         process.wait()
     return ["start", *re.findall(r"^Job \d+: (\w+)", (folder / "first.log").read_text(), re.M)][-1]

@@ -32,8 +32,7 @@ VOLATILE = ["run_id", "date", "time_ms"]
 
 
 def make(folder, cases=(("lossy", "tail"), ("sound", "right"))):
-    for name in ("workflow", "profiles", "containers"):
-        shutil.copytree(ROOT / name, folder / name)
+    shutil.copytree(ROOT / "profiles", folder / "profiles")
     shutil.copy(ROOT / "Snakefile", folder)
     (folder / "config/cases").mkdir(parents=True)
     (folder / "config/config.yaml").write_text("version: 1\ntoolkits: [host]\n")

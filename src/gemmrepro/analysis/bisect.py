@@ -1,10 +1,10 @@
 """The first release of a library under which a case's symptom shows."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from gemmrepro.analysis.environments import numbers
 from gemmrepro.analysis.single import run_case
 from gemmrepro.cases.case import Case
 from gemmrepro.errors import InputError
@@ -54,8 +54,8 @@ def bisect(releases: Sequence[str], test: Callable[[str], Step]) -> Bisection:
 
 def base_toolkit(project: Project, library: Library, good: str) -> str:
     """The newest locked toolkit; for cuBLAS, no newer than `good`, whose functions the executables may then use."""
-    cuda = {name: _numbers(project.lock(name).cuda)[:2] for name in project.config.toolkits if name != HOST}
-    fitting = [name for name in cuda if library != "cublas" or _numbers(good)[:1] <= cuda[name] <= _numbers(good)]
+    cuda = {name: numbers(project.lock(name).cuda)[:2] for name in project.config.toolkits if name != HOST}
+    fitting = [name for name in cuda if library != "cublas" or numbers(good)[:1] <= cuda[name] <= numbers(good)]
     if not fitting:
         raise InputError(f"no locked toolkit in the config suits {library} {good}; name one with --toolkit")
     return max(fitting, key=cuda.__getitem__)
@@ -73,11 +73,7 @@ def try_release(project: Project, case: Case, machine: Machine, base: str, libra
         return Step(release, "skipped", next(filter(None, (row["reason"] for row in rows)), symptom))
     # cuBLASLt comes in cuBLAS's package, and a worker may load only one of them.
     loaded = {each["version"] for row in rows for each in row["libraries"] if each["name"].startswith(library)}
-    if not case.symptom.crash and not any(_numbers(each)[:3] == _numbers(release)[:3] for each in loaded):
+    if not case.symptom.crash and not any(numbers(each)[:3] == numbers(release)[:3] for each in loaded):
         return Step(release, "skipped", f"the workers loaded {' and '.join(sorted(loaded)) or f'no {library}'}")
     defects = (row["cause"] for row in rows if row["verdict"] == "defect")
     return Step(release, outcomes[symptom], next(defects, ""))
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version)]

@@ -1,11 +1,11 @@
 """What changed between two results: the gate for an upgrade."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from gemmrepro.analysis.environments import numbers
 from gemmrepro.results.schema import Row
 
 # A time counts as changed past both of these; short kernels vary by a few microseconds from run to run.
@@ -74,20 +74,16 @@ def _likest(
 
     def likeness(old: Environment) -> tuple[Any, ...]:
         theirs = next(iter(earlier[old].values()))[0]
-        version = [int(part) for part in re.findall(r"\d+", theirs["toolkit"])]
-        return (*(ours[key] == theirs[key] for key in ("gpu", "toolkit", "machine")), version, theirs["date"])
+        shared = (ours[key] == theirs[key] for key in ("gpu", "toolkit", "machine"))
+        return (*shared, numbers(theirs["toolkit"]), theirs["date"])
 
     return new if new in earlier else max(earlier, key=likeness)
 
 
 def _outcome(row: Row) -> str:
-    return (
-        "failed"
-        if row["status"] == "failed"
-        else "forbidden-precision"
-        if row["permitted"] is False
-        else row["verdict"]
-    )
+    if row["status"] == "failed":
+        return "failed"
+    return "forbidden-precision" if row["permitted"] is False else str(row["verdict"])
 
 
 def _worst(rows: list[Row]) -> Row:

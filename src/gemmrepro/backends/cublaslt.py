@@ -6,9 +6,10 @@ from pydantic import Field, model_validator
 
 from gemmrepro.backends.base import Backend
 from gemmrepro.backends.cublaslt_names import STAGES, TILES, Stages, Tile
-from gemmrepro.backends.limits import FP8, GEMM_FORMATS, beyond, narrow_steps, uses_tf32, wrong_accumulator
+from gemmrepro.backends.limits import GEMM_FORMATS, beyond, narrow_steps, uses_tf32, wrong_accumulator
 from gemmrepro.backends.options import HARNESS, Accumulator, Size, Slices, fields, sources
 from gemmrepro.numerics.judgement import Narrow
+from gemmrepro.numerics.steps import FP8
 from gemmrepro.runner.problem import Problem
 from gemmrepro.runner.program import Program
 

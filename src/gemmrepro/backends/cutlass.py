@@ -6,9 +6,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from gemmrepro.backends.base import Backend
 from gemmrepro.backends.cutlass_parameters import parameters
-from gemmrepro.backends.limits import FP8, GEMM_FORMATS, beyond, narrow_steps, wrong_accumulator
+from gemmrepro.backends.limits import GEMM_FORMATS, beyond, narrow_steps, wrong_accumulator
 from gemmrepro.backends.options import HARNESS, Accumulator, Slices, fields, sources
 from gemmrepro.numerics.judgement import Narrow
+from gemmrepro.numerics.steps import FP8
 from gemmrepro.runner.problem import Problem
 from gemmrepro.runner.program import Program
 from gemmrepro.tensors.formats import FORMATS

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gemmrepro.backends.limits import FP8
+from gemmrepro.numerics.steps import FP8
 from gemmrepro.runner.problem import Problem
 from gemmrepro.tensors.formats import FORMATS
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from gemmrepro.numerics.judgement import Narrow
+from gemmrepro.numerics.steps import FP8
 from gemmrepro.runner.problem import Problem
 
 Formats = Mapping[str, tuple[str, ...]]
 
 HALF = ("fp16", "bf16")
-FP8 = ("e4m3", "e5m2")
 
 # Input format: output formats, from the table under cublasGemmEx in the cuBLAS manual.
 GEMM_FORMATS = {

@@ -5,9 +5,10 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from gemmrepro.backends.base import Backend
-from gemmrepro.backends.limits import FP8, HALF, Formats, beyond, extras, narrow_steps, uses_tf32
+from gemmrepro.backends.limits import HALF, Formats, beyond, extras, narrow_steps, uses_tf32
 from gemmrepro.backends.options import PYTHON_HARNESS, fields, sources
 from gemmrepro.numerics.judgement import Narrow
+from gemmrepro.numerics.steps import FP8
 from gemmrepro.runner.problem import Problem
 from gemmrepro.runner.program import Program
 

@@ -10,15 +10,16 @@ from gemmrepro import atomic
 from gemmrepro.errors import InputError
 from gemmrepro.toolkits.project import shipped
 
-PARTS = ["Snakefile", "config", "containers", "examples", "profiles", "recorded", "workflow"]
+# The rules and the image's recipe stay in the package.
+PARTS = ["Snakefile", "config/**/*", "containers/*.lock.yaml", "examples/**/*", "profiles/**/*", "recorded/**/*"]
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Created if it is missing.")]) -> None:
-    """Make a project folder, with the workflow, the locks, the shipped cases and their recorded runs."""
+    """Make a project folder, with a Snakefile, the locks, the shipped cases and their recorded runs."""
     files = {
         folder / path.relative_to(shipped()): path.read_bytes()
         for part in PARTS
-        for path in [shipped() / part, *sorted((shipped() / part).rglob("*"))]
+        for path in sorted(shipped().glob(part))
         if path.is_file() and path.suffix != ".pyc"
     }
     for path, content in files.items():

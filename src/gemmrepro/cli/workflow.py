@@ -12,9 +12,10 @@ from gemmrepro.errors import InputError
 from gemmrepro.results.runs import CPU, MODELLED, NO_TOOLKIT, run_path, runs_to_show
 from gemmrepro.runner import host
 from gemmrepro.toolkits.config import HOST
-from gemmrepro.toolkits.project import Project
+from gemmrepro.toolkits.project import Project, shipped
 
 RESULTS = Path("results")
+SNAKEFILE = str(shipped() / "workflow/Snakefile")  # every project's own Snakefile names this, so it must stay
 
 
 @dataclass(frozen=True)

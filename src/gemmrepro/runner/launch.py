@@ -1,7 +1,16 @@
 """How to start a worker, or why it cannot be started."""
 
+import os
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
 from typing import Literal
+
+from gemmrepro.runner.program import Program
+
+_MAX_COMPILERS = 8  # each takes about 1 GB on CUTLASS
 
 
 @dataclass(frozen=True)
@@ -23,3 +32,21 @@ class Unavailable:
     status: Literal["not-run", "unsupported", "failed"]
     reason: str
     log: str = ""
+
+
+NO_GPU = Unavailable("not-run", "no GPU on this machine")
+
+
+def launch_all(
+    launch: Callable[[Program], Launch | Unavailable], programs: Mapping[str, Program]
+) -> dict[str, Launch | Unavailable]:
+    """Side by side, since a first launch compiles."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+    with ThreadPool(min(cores, _MAX_COMPILERS)) as pool:
+        return dict(zip(programs, pool.map(launch, programs.values(), chunksize=1), strict=True))
+
+
+def driver_folders() -> list[str]:
+    """Those of the inherited library path. A cluster's modules may put the driver there, and so may another CUDA."""
+    inherited = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    return [folder for folder in inherited if Path(folder, "libcuda.so.1").exists()]

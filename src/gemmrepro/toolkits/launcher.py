@@ -1,16 +1,14 @@
 """From programs to workers that can be started, fetching and building whatever is missing."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from gemmrepro.runner import host
 from gemmrepro.runner.compiler import Compiler, executable, script
-from gemmrepro.runner.launch import Launch, Unavailable
+from gemmrepro.runner.launch import NO_GPU, Launch, Unavailable, driver_folders, launch_all
 from gemmrepro.runner.machine import Machine
 from gemmrepro.runner.program import Program
 from gemmrepro.toolkits import folders, runtimes
@@ -19,8 +17,6 @@ from gemmrepro.toolkits.images import Image
 from gemmrepro.toolkits.lock import ToolkitLock, digest
 from gemmrepro.toolkits.project import Project
 
-NO_GPU = Unavailable("not-run", "no GPU on this machine")
-MAX_COMPILERS = 8  # each takes about 1 GB on CUTLASS
 PASSED_ON = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
@@ -34,9 +30,7 @@ def prepare(
     launch: Callable[[Program], Launch | Unavailable] = partial(_on_host, machine)
     if toolkit != HOST:
         launch = _Locked(project, toolkit, machine, project.lock(toolkit), image_of(project, toolkit)).launch
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
-    with ThreadPool(min(cores, MAX_COMPILERS)) as pool:
-        return dict(zip(wanted, pool.map(launch, wanted.values(), chunksize=1), strict=True))
+    return launch_all(launch, wanted)
 
 
 def fetch(project: Project, toolkit: str) -> Path:
@@ -100,9 +94,7 @@ class _Locked:
         return self._start(program, [str(python), "-sE", str(script(program))], [])
 
     def _start(self, program: Program, command: list[str], libraries: list[Path]) -> Launch:
-        # A cluster's modules may put the driver on the inherited path, and so may another CUDA.
-        inherited = os.environ.get("LD_LIBRARY_PATH", "").split(":")
-        drivers = runtimes.DRIVER_FOLDERS if self.image else [f for f in inherited if Path(f, "libcuda.so.1").exists()]
+        drivers = runtimes.DRIVER_FOLDERS if self.image else driver_folders()
         env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
         env["LD_LIBRARY_PATH"] = ":".join([*map(str, libraries), *drivers])
         if not self.image:

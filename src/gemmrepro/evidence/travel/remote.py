@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,13 +18,12 @@ from gemmrepro.results.runs import CPU, StoredRun, find_runs, run_path
 from gemmrepro.runner import host
 from gemmrepro.runner.execute import execute
 from gemmrepro.runner.jobs import JobList
-from gemmrepro.runner.launch import Launch, Unavailable
+from gemmrepro.runner.launch import NO_GPU, Launch, Unavailable, driver_folders, launch_all
 from gemmrepro.runner.machine import Machine, examine
 from gemmrepro.runner.program import Program
 from gemmrepro.runner.records import Run
 from gemmrepro.runner.store import Store
 
-_MAX_COMPILERS = 8
 _MEMBER_BYTES = 1000  # a member's two headers and its checksum, with room for a plan or a small output
 
 
@@ -106,16 +104,14 @@ def _launches(
 ) -> dict[str, Launch | Unavailable]:
     def launch(program: Program) -> Launch | Unavailable:
         if program.needs_gpu and not machine:
-            return Unavailable("not-run", "no GPU on this machine")
+            return NO_GPU
         if not (locked and machine):
             return host.launch(program, machine)
         if reason := host.obstacle(machine, locked["cuda"]):
             return Unavailable("not-run", reason)
         if isinstance(worker := locked["workers"][machine.capability][program.key], dict):
             return Unavailable(**worker)
-        drivers = [f for f in os.environ.get("LD_LIBRARY_PATH", "").split(":") if Path(f, "libcuda.so.1").exists()]
-        folders = [str(home / locked["libraries"]), *drivers]
+        folders = [str(home / locked["libraries"]), *driver_folders()]
         return Launch([str(home / worker)], env={"LD_LIBRARY_PATH": ":".join(folders)})
 
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_COMPILERS)) as pool:
-        return dict(zip(programs, pool.map(launch, programs.values()), strict=True))
+    return launch_all(launch, programs)
