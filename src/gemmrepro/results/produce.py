@@ -1,7 +1,10 @@
 """Make a run on this machine."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import asdict
+
+from threadpoolctl import threadpool_limits
 
 from gemmrepro.progress import progress
 from gemmrepro.results.runs import CPU, MODELLED, NO_TOOLKIT
@@ -22,8 +25,10 @@ def run_jobs(
         project.confirm(machine)
     launches = prepare(project, toolkit, machine, jobs.programs.values())
     described = {"name": machine.name} | asdict(machine) if machine else {"name": CPU}
-    timeout = project.config.timeout
-    with progress(f"Running {jobs.case} under {toolkit}", len(list(jobs.points()))) as advance:
+    timeout, points = project.config.timeout, len(list(jobs.points()))
+    # Points are screened side by side. If each also took every core for its BLAS, a sweep would take twice as long.
+    threads = max(1, len(os.sched_getaffinity(0)) // points)
+    with threadpool_limits(threads, "blas"), progress(f"Running {jobs.case} under {toolkit}", points) as advance:
         return execute(jobs, launches, described, toolkit, store, timeout=timeout, earlier=earlier, progress=advance)
 
 

@@ -41,6 +41,8 @@ def main() -> None:
         parser.exit(2, f"gemmrepro: cannot unpack {pack.name} here: {error}\n")
     sys.path[0] = str(home / "python")
     os.environ.setdefault("GEMMREPRO_CACHE", str(home / "cache"))
+    # Before NumPy is imported. Points are screened side by side, so each must keep to one core.
+    os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
     from gemmrepro.errors import InputError
     from gemmrepro.evidence.travel import remote
