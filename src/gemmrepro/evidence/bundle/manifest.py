@@ -19,7 +19,7 @@ _TensorFile = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]{0,99}/[\w-]{1
 class Manifest(BaseModel):
     """A later release may add fields, which this one passes over."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)  # slow to build, and the Snakefile imports this
 
     case: Annotated[str, StringConstraints(pattern=r"^\w[\w.-]{0,99}$")]
     release: Annotated[str, StringConstraints(pattern=r"^[\w.+!-]{1,50}$")]
