@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from rows import DEFECT, case_of, environment, rows
+from rows import CUBLAS, DEFECT, case_of, environment, rows
 
 from gemmrepro.report import page
 from gemmrepro.report.plot import line, size_scale, sweep_scale
@@ -24,6 +24,17 @@ document.body.textContent = JSON.stringify({
     lines: all('.plot polyline').filter(each => each.getBoundingClientRect().width > 100).length,
     dead: all('a[href^=\\'#\\']').filter(each => !page.getElementById(each.hash.slice(1))).length,
 })"></iframe>"""
+CORNER_PROBE = """<iframe src="report.html" width="1280" height="700" onload="
+const page = this.contentDocument, last = selector => [...page.querySelectorAll('.matrix ' + selector)].pop();
+const onTop = cell => {
+    const box = cell.getBoundingClientRect();
+    return cell.contains(page.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
+};
+last('td').scrollIntoView({block: 'end', inline: 'end'});
+document.body.textContent = JSON.stringify({
+    seen: ['td', 'thead th', 'tbody th'].map(last).map(onTop),
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+})"></iframe>"""
 
 
 def wrong_at_8(row):
@@ -34,30 +45,35 @@ def render(case, change=wrong_at_8, environments=None):
     return page.render_case(case, *rows(case, change, environments))
 
 
-def test_in_a_browser_hostile_text_stays_text_and_the_page_fits_a_phone(tmp_path):
+def in_a_browser(folder, text, probe):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("there is no chromium on PATH")
+    (folder / "report.html").write_text(text, encoding="utf-8")
+    (folder / "probe.html").write_text(probe)
+    flags = ["headless", "disable-gpu", "allow-file-access-from-files", f"user-data-dir={folder}/profile", "dump-dom"]
+    flags += ["no-first-run", "disable-background-networking", "disable-component-update", "disable-sync"]
+    flags += ["disable-quic"] + ["no-sandbox"] * (os.geteuid() == 0)
+    command = [chromium, *(f"--{flag}" for flag in flags), (folder / "probe.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    return json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
+
+
+def test_in_a_browser_hostile_text_stays_text_and_the_page_fits_a_phone(tmp_path):
     sides = {"ours": {"backend": "cublaslt", "label": HOSTILE}, "theirs": {"backend": "cublas"}}
     case = case_of(title=HOSTILE, implementations=sides, assumptions=[HOSTILE], ticket={"summary": HOSTILE})
     crash = {"status": "failed", "reason": HOSTILE, "log": HOSTILE}
     text = render(case, lambda row: crash if row["m"] == 1 else {"kernels": [HOSTILE]} | (wrong_at_8(row) or {}))
-    (tmp_path / "report.html").write_text(text, encoding="utf-8")
-    (tmp_path / "probe.html").write_text(PROBE)
-    quiet = [
-        "no-first-run",
-        "disable-background-networking",
-        "disable-component-update",
-        "disable-sync",
-        "disable-quic",
-    ]
-    flags = ["headless", "disable-gpu", "allow-file-access-from-files", f"user-data-dir={tmp_path}/profile", *quiet]
-    flags += ["no-sandbox"] * (os.geteuid() == 0) + ["dump-dom"]
-    command = [chromium, *(f"--{flag}" for flag in flags), (tmp_path / "probe.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
+    seen = in_a_browser(tmp_path, text, PROBE)
     assert (seen["title"], seen["headings"], seen["log"]) == (f"gemmrepro: {HOSTILE}", [HOSTILE], HOSTILE)
     assert (seen["active"], seen["overflow"], seen["dead"]) == (0, 0, 0)
     assert seen["lines"] >= 3
+
+
+def test_the_last_cell_of_a_large_matrix_is_seen_with_its_case_and_its_toolkit(tmp_path):
+    places = [environment(toolkit, f"GPU {number}") for number in range(4) for toolkit in CUBLAS]
+    cases = (case_of(f"case-{number}") for number in range(20))
+    text = page.render([section(case, *rows(case, wrong_at_8, places), lambda _: None) for case in cases])
+    assert in_a_browser(tmp_path, text, CORNER_PROBE) == {"seen": [True] * 3, "overflow": 0}
 
 
 def test_the_page_says_first_where_its_runs_came_from():
