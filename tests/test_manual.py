@@ -1,0 +1,36 @@
+"""The manual names only what exists. Its Python, CUDA and case examples run beside the code that they show."""
+
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from gemmrepro.cli import _app
+from gemmrepro.numerics.plan import parse
+from gemmrepro.toolkits.config import load_config
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "config/README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_commands_and_options_exist(page):
+    text, commands = page.read_text(), typer.main.get_command(_app([])).commands
+    links = re.findall(r"\]\((?!https://)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    for name, arguments in re.findall(r"(?m)(?:(?<!`format`: )`|^)gemmrepro ([a-z]+)([^`#\n]*)", text):
+        known = {option for parameter in commands[name].params for option in parameter.opts}
+        assert set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", arguments)) <= known, name
+
+
+def test_the_configs_examples_load(tmp_path):
+    examples = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "config/README.md").read_text())
+    (tmp_path / "config.yaml").write_text("".join(examples))
+    config = load_config(tmp_path / "config.yaml")
+    assert (config.runtime["12.4"], config.machines[0].machine.architecture) == ("apptainer", "90")
+
+
+def test_the_plans_of_real_kernels_are_spelled_as_check_prints_them():
+    plans = re.findall(r"\| `(\w+ [^`]*out=\w+)` \|", (ROOT / "docs/replay.md").read_text())
+    assert [str(parse(plan)) for plan in plans] == plans != []
