@@ -40,6 +40,13 @@ def test_a_plan_is_found_from_the_output_alone(inputs, plan, narrow):
         assert replay(product, text).tobytes() == out.tobytes()
 
 
+@pytest.mark.parametrize("plan", ["hopper out=bf16", "ada split=3/64 join=bf16 out=bf16", "fma split=7/5 out=bf16"])
+def test_an_output_that_was_stored_as_its_plan_is_judged_as_its_bytes_are(plan):
+    product = operands(300, 260, 128, "bf16")
+    out = replay(product, plan)
+    assert judge(product, out, hints=[plan], made_by=plan) == judge(product, out, hints=[plan])
+
+
 def awkward(lines, k, random):
     uniform, normal, along = random.random((lines, k)), random.standard_normal((lines, k)), np.arange(k)
     return {

@@ -78,7 +78,7 @@ def _judge(kept: Kept, inputs: Inputs, store: Store) -> Judgement:
     out = store.get(kept.output, tensors.operands)
     assert out is not None
     hints = filter(None, [store.plan(kept.output.sha256), *kept.hints])
-    return judge.judge(tensors.operands(), out, hints=list(hints))
+    return judge.judge(tensors.operands(), out, hints=list(hints), made_by=store.made_by(kept.output.sha256))
 
 
 def _hints(stored: StoredRun, job: Implementation, result: Result) -> list[str]:

@@ -13,6 +13,7 @@ from gemmrepro.numerics.floats import limits
 from gemmrepro.numerics.judgement import Element, Errors, Judgement, Tolerance
 from gemmrepro.numerics.narrow import NarrowBounds
 from gemmrepro.numerics.operands import Operands
+from gemmrepro.numerics.plan import parse
 from gemmrepro.numerics.product import Product
 from gemmrepro.numerics.survey import Survey, survey
 from gemmrepro.numerics.tolerance import tolerance
@@ -25,8 +26,13 @@ from gemmrepro.tensors.formats import Array, is_integer
 VERSION = 2
 
 
-def judge(operands: Operands, out: Array, *, search: bool = True, hints: Sequence[str] = ()) -> Judgement:
-    """Without `search`, only bounds and structure are used: quick, with no replay and no tolerance."""
+def judge(
+    operands: Operands, out: Array, *, search: bool = True, hints: Sequence[str] = (), made_by: str = ""
+) -> Judgement:
+    """Without `search`, only bounds and structure are used: quick, with no replay and no tolerance.
+
+    `made_by` is the plan that the caller has just replayed to get `out`, which spares replaying all of it again.
+    """
     product = Product.of(operands, out)
     if out.size == 0:
         return Judgement("rounding", "The output is empty.", Errors(0.0, 0.0, 0.0, 0, 0))
@@ -39,17 +45,17 @@ def judge(operands: Operands, out: Array, *, search: bool = True, hints: Sequenc
             return _report(seen, finding, seen.errors, element, None)
         if seen.errors.misrounded == 0 and not search:
             return Judgement("rounding", "Every element is the exact value, rounded once.", seen.errors)
-        return _judge_floats(seen, search, hints)
+        return _judge_floats(seen, search, hints, made_by)
 
 
-def _judge_floats(as_stored: Survey, search: bool, hints: Sequence[str]) -> Judgement:
+def _judge_floats(as_stored: Survey, search: bool, hints: Sequence[str], made_by: str) -> Judgement:
     bounds = Bounds(as_stored.window)
     cast = find_cast(bounds)
     seen = survey(as_stored.product, cast) if cast else as_stored
     narrow = NarrowBounds(Bounds(seen.window) if cast else bounds)
     finding = weigh(seen, narrow)
     if search:
-        finding = try_plans(seen, narrow, finding, hints)
+        finding = try_plans(seen, narrow, finding, hints, parse(made_by) if made_by else None)
     window = as_stored.window
     allowed = bounds.expected + limits(window.format).half_ulp(window.exact)
     telling = np.where(window.finite, np.abs(window.error), window.excess) / allowed

@@ -40,11 +40,15 @@ class Store:
         path = self.find(sha256, "plan")
         return path.read_text(encoding="utf-8", errors="replace").strip() if path else None
 
+    def made_by(self, sha256: str) -> str:
+        """The plan that `get` replays. Empty where it has the bytes."""
+        return "" if self.find(sha256, "bin") else self.plan(sha256) or ""
+
     def get(self, output: Output, operands: Callable[[], Operands]) -> Array | None:
         """The very bytes that were hashed beside the GPU, or None if they were not kept."""
         if path := self.find(output.sha256, "bin"):
             array = np.memmap(path, np.uint8, "r") if path.stat().st_size else np.empty(0, np.uint8)
-        elif plan := self.plan(output.sha256):
+        elif plan := self.made_by(output.sha256):
             path, array = self.find(output.sha256, "plan"), replay(operands(), plan)
         else:
             return None

@@ -106,7 +106,7 @@ class Rejudging:
             hints = [*filter(None, [claim.replay.plan if claim.replay else None, store.plan(key[1])]), *hints]
             if (search := store.has(key[1])) and full is None:
                 self._fail(kept, "the bundle has its output, but no judgement of it")
-            found = judge(operands, out, search=search, hints=hints)
+            found = judge(operands, out, search=search, hints=hints, made_by=store.made_by(key[1]))
             failures, remarks = disputed(claim, found, operands, out, strictly=self.same_build and search)
             self.remarks += remarks
             for failure in failures:

@@ -34,13 +34,13 @@ class Fit(NamedTuple):
 
 
 class Search:
-    def __init__(self, survey: Survey, suspect: Array, effort: int) -> None:
+    def __init__(self, survey: Survey, suspect: Array, effort: int, made_by: Plan | None = None) -> None:
         """`suspect` elements of the window are passed over as witnesses, since a fault may have hit them."""
         self.survey, self.window, self.random = survey, survey.window, np.random.default_rng(0)
         self.confirms_all = survey.is_whole or math.prod(survey.product.shape) * self.window.k <= MOST_REPLAYED
         self.preferred = (2 * self.window.misrounded + 4 * ~suspect) * self.window.finite
         self.witnesses = [self._draw(self.window.piece, self.preferred)]
-        self.effort = effort
+        self.effort, self.made_by = effort, made_by
         self.leaders: list[tuple[int, list[Plan]]] = []
 
     def fits(self, families: Iterable[list[Plan]]) -> Iterator[Fit]:
@@ -66,6 +66,8 @@ class Search:
 
     def _refutation(self, plan: Plan) -> Product | None:
         """Elements that the plan gets wrong, if there are any."""
+        if plan == self.made_by:
+            return None
         product, piece = self.survey.product, self.window.piece
         rest = replay_tiles(product, plan) if self.confirms_all and not self.survey.is_whole else ()
         for part, values in chain([(piece, replay_piece(piece, plan))], ((product.take(x), y) for x, y in rest)):

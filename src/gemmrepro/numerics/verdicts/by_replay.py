@@ -22,14 +22,16 @@ _CONVINCING = 16
 _ALTERNATIVES = 3
 
 
-def try_plans(survey: Survey, narrow: NarrowBounds, finding: Finding, hints: Sequence[str]) -> Finding:
+def try_plans(
+    survey: Survey, narrow: NarrowBounds, finding: Finding, hints: Sequence[str], made_by: Plan | None
+) -> Finding:
     """`finding` is the verdict by bounds, which stands if no plan adds to it."""
     window = survey.window
     misrounded = (window.misrounded & window.distinct).sum()
     looks_narrow = narrow.form is not None and misrounded > RARE * window.distinct.sum()
     may_be_narrow = finding.verdict != "rounding" or misrounded >= _CONVINCING
     if finding.verdict != "defect":
-        search = Search(survey, window.excess > narrow.usual, EFFORT)
+        search = Search(survey, window.excess > narrow.usual, EFFORT, made_by)
         kinds = [looks_narrow, not looks_narrow] if may_be_narrow else [False]
     elif looks_narrow and finding.is_wrong and not finding.k:  # a plan would show more of where the fault sits
         search, kinds = Search(survey, hull(finding.is_wrong(window)), EFFORT // 4), [True]
