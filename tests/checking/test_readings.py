@@ -108,3 +108,9 @@ def test_the_bias_of_cutting_toward_zero_does_not_excuse_one_wrong_element(value
     out = product(a, b, "fp32")
     out[3, 1] = value
     assert gemmrepro.check(a, b, out).where == {"rows": [[3, 3]], "columns": [[1, 1]]}
+
+
+def test_a_forgotten_bias_so_small_that_a_sample_passes_as_reduced_precision_is_not_accused():
+    a, b = normal(1, 128, 256), normal(2, 256, 512) / FORMATS["bf16"].type(16)
+    found = gemmrepro.check(a, b, product(a, b, bias=normal(3, 512) / FORMATS["bf16"].type(32)))
+    assert found.verdict == "inconclusive" and "bias" in found.cause

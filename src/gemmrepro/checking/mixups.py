@@ -24,10 +24,10 @@ def innocent_reading(operands: Operands, out: Array, judgement: Judgement) -> st
             other_part, other_got = sample(other, other_out)
             only_formats = np.array_equal(other_truth := exact(other_part), truth) and other.a.dtype != operands.a.dtype
             closer = only_formats or np.abs(other_got - other_truth).mean() < error
-            if closer and _is_healthy(other, other_out):
+            if closer and judge(other, other_out, search=False).verdict in ("rounding", "reduced-precision"):
                 return reading
         # A missing bias or scale shows everywhere. Tensor cores cut toward zero, which looks like a small one.
-        if _is_healthy(part, got.astype(out.dtype)):
+        if judge(part, got.astype(out.dtype), search=False).verdict == "rounding":
             return None
         # Lost terms can mimic a bias over a few rows, so where some are named the likeness has to be closer.
         named = "k" in judgement.where
@@ -46,10 +46,6 @@ def unseen_bias(operands: Operands, out: Array, judgement: Judgement) -> bool:
     errors = judgement.errors
     spread = errors.misrounded > 0.75 * out.size and not errors.non_finite and "k" not in judgement.where
     return spread and operands.bias is None and out.size == out.shape[-1] > 1
-
-
-def _is_healthy(operands: Operands, out: Array) -> bool:
-    return judge(operands, out, search=False).verdict in ("rounding", "reduced-precision")
 
 
 def _readings(operands: Operands, out: Array) -> Iterator[tuple[Operands, Array, str]]:
