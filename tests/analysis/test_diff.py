@@ -77,3 +77,9 @@ def test_the_wrong_file_is_named(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2
     assert "comparisons.parquet: not a results.parquet" in done.stderr
+
+
+def test_of_one_toolkits_variants_the_highest_is_the_baseline():
+    old = [row(toolkit="12.4+cublas-12.6.1.4"), row(toolkit="12.4+cublas-12.5.2.13", date="2026-02-01")]
+    changes = diff(old, [row(toolkit="12.6", output_sha256="p")]).changes
+    assert [change.old for change in changes if change.new] == ["h100-570/12.4+cublas-12.6.1.4"]

@@ -75,7 +75,7 @@ def _likest(
     def likeness(old: Environment) -> tuple[Any, ...]:
         theirs = next(iter(earlier[old].values()))[0]
         shared = (ours[key] == theirs[key] for key in ("gpu", "toolkit", "machine"))
-        return (*shared, numbers(theirs["toolkit"]), theirs["date"])
+        return (*shared, [*map(numbers, theirs["toolkit"].split("+"))], theirs["date"])
 
     return new if new in earlier else max(earlier, key=likeness)
 
