@@ -1,6 +1,5 @@
 """Make a run on this machine."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import asdict
 
@@ -10,6 +9,7 @@ from gemmrepro.progress import progress
 from gemmrepro.results.runs import CPU, MODELLED, NO_TOOLKIT
 from gemmrepro.runner.execute import execute
 from gemmrepro.runner.jobs import JobList
+from gemmrepro.runner.launch import cores
 from gemmrepro.runner.machine import Machine
 from gemmrepro.runner.records import Run
 from gemmrepro.runner.store import Store
@@ -27,7 +27,7 @@ def run_jobs(
     described = {"name": machine.name} | asdict(machine) if machine else {"name": CPU}
     timeout, points = project.config.timeout, len(list(jobs.points()))
     # Points are screened side by side. If each also took every core for its BLAS, a sweep would take twice as long.
-    threads = max(1, len(os.sched_getaffinity(0)) // points)
+    threads = max(1, cores() // points)
     with threadpool_limits(threads, "blas"), progress(f"Running {jobs.case} under {toolkit}", points) as advance:
         return execute(jobs, launches, described, toolkit, store, timeout=timeout, earlier=earlier, progress=advance)
 

@@ -1,6 +1,5 @@
 """Run a job list on this machine: points are prepared and screened in parallel, and the telling outputs are kept."""
 
-import os
 import tempfile
 import time
 import uuid
@@ -17,6 +16,7 @@ from gemmrepro.numerics import judge
 from gemmrepro.runner.bench import Bench, Launches
 from gemmrepro.runner.inputs import Inputs
 from gemmrepro.runner.jobs import JobList, Point, Series
+from gemmrepro.runner.launch import cores
 from gemmrepro.runner.measure import measure
 from gemmrepro.runner.records import Header, PointRecord, Run
 from gemmrepro.runner.store import Store
@@ -100,7 +100,7 @@ def _in_order(task: Callable[[Point], T], series: Series) -> Iterator[T]:
     problems = map(series.problem_at, series.points)
     elements = max((p.batch or 1) * (p.m * p.k + p.k * p.n + p.m * p.n) for p in problems)
     useful = 3 if elements < _SMALL_ELEMENTS else max(_IN_FLIGHT_ELEMENTS // elements, 1)
-    threads = min(useful, _MAX_THREADS, len(os.sched_getaffinity(0)))
+    threads = min(useful, _MAX_THREADS, cores())
     pool, pending = ThreadPoolExecutor(threads), deque[Future[T]]()
     try:
         for point in series.points:

@@ -37,12 +37,16 @@ class Unavailable:
 NO_GPU = Unavailable("not-run", "no GPU on this machine")
 
 
+def cores() -> int:
+    """Those that this process may use, which under a scheduler are fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+
+
 def launch_all(
     launch: Callable[[Program], Launch | Unavailable], programs: Mapping[str, Program]
 ) -> dict[str, Launch | Unavailable]:
     """Side by side, since a first launch compiles."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
-    with ThreadPool(min(cores, _MAX_COMPILERS)) as pool:
+    with ThreadPool(min(cores(), _MAX_COMPILERS)) as pool:
         return dict(zip(programs, pool.map(launch, programs.values(), chunksize=1), strict=True))
 
 
