@@ -28,7 +28,7 @@ implementations:
   cusparse:
     backend: cusparse
     algorithm: 3
-    label: No part of the ticket. In cuSPARSE 12.0.0, this algorithm reads out of bounds if b and the output differ in layout.
+    label: In cuSPARSE 12.0.0, this algorithm reads out of bounds if b and the output differ in layout.
 
 symptom:
   between: [sparse-v2, reference]
