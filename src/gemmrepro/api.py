@@ -7,10 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gemmrepro.checking.examine import Examined, examine
-from gemmrepro.checking.given import DESCRIPTIONS, Given, checked_settings, role_names
-from gemmrepro.checking.replaying import replay_given
-from gemmrepro.checking.wording import describe
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.judge.snapshots import MOST_ON_DEVICE, private_copy
@@ -19,13 +15,17 @@ from gemmrepro.operation.groups import leaves_lines_out
 from gemmrepro.operation.operands import OPERAND_NAMES
 from gemmrepro.operation.pytorch import in_place, unless_device_is_full
 from gemmrepro.simulation.steps import read_allow
+from gemmrepro.testing.checking.examine import Examined, examine
+from gemmrepro.testing.checking.given import DESCRIPTIONS, Given, checked_settings, role_names
+from gemmrepro.testing.checking.replaying import replay_given
+from gemmrepro.testing.checking.wording import describe
 
 if TYPE_CHECKING:
-    from gemmrepro.capturing.comparing.difference import Difference
-    from gemmrepro.capturing.comparing.runs import Source
-    from gemmrepro.capturing.invariance import Invariance
-    from gemmrepro.capturing.recorder import Recorder
     from gemmrepro.hunting.found import Found
+    from gemmrepro.testing.capturing.comparing.difference import Difference
+    from gemmrepro.testing.capturing.comparing.runs import Source
+    from gemmrepro.testing.capturing.invariance import Invariance
+    from gemmrepro.testing.capturing.recorder import Recorder
 
 
 def check(
@@ -82,7 +82,7 @@ def assert_correct(
     examined = examined.on_host()
     message = describe(examined)
     if save_case is not None:
-        from gemmrepro.checking.failures import save_failure  # the case model is slow to import
+        from gemmrepro.cases.failures import save_failure  # the case model is slow to import
 
         # A case holds the unpacked operands under our names, so it can only call a function that takes those.
         takes_operands = examined.is_as_held and operands.keys() <= {*OPERAND_NAMES, *DESCRIPTIONS}
@@ -110,7 +110,7 @@ def capture(save_cases: str | Path | None = None, *, linear: Iterable[type] = ()
     Suspect products are written as cases in the folder `save_cases`. `linear` names module classes that compute
     `x @ weight.T + bias` with kernels of their own. Of like calls from one module, the first `calls` are judged.
     """
-    from gemmrepro.capturing.recorder import Recorder  # imports torch
+    from gemmrepro.testing.capturing.recorder import Recorder  # imports torch
 
     return Recorder(None if save_cases is None else Path(save_cases), tuple(linear), calls)
 
@@ -124,7 +124,7 @@ def compare(
     one run has a larger batch, the other's samples are its first ones, or those at the places that `samples` lists.
     `linear` is as for `capture`.
     """
-    from gemmrepro.capturing.comparing.runs import compare_runs  # imports torch
+    from gemmrepro.testing.capturing.comparing.runs import compare_runs  # imports torch
 
     return compare_runs(left, right, samples, tuple(linear))
 
@@ -137,7 +137,7 @@ def batch_invariance(
     It tries every M up to the rows of the torch tensor `a`, or those in `sizes`. If they do not all agree, it looks
     for a setting of PyTorch's under which they do.
     """
-    from gemmrepro.capturing.invariance import find_invariance  # imports torch
+    from gemmrepro.testing.capturing.invariance import find_invariance  # imports torch
 
     if unexpected := operands.keys() - {*OPERAND_NAMES, *DESCRIPTIONS}:
         raise TypeError(f"unexpected argument {min(unexpected)!r}")
@@ -169,7 +169,7 @@ def hunt(
     from gemmrepro.hunting.function import hunt_function  # imports torch
 
     def write_case(*arguments: Any) -> Path:
-        from gemmrepro.checking.failures import save_fault  # the case model is slow to import
+        from gemmrepro.cases.failures import save_fault  # the case model is slow to import
 
         return save_fault(*arguments)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gemmrepro.operation.operands import OPERANDS
-from gemmrepro.runner.problem import Problem, Storage
+from gemmrepro.operation.problem import Problem, Storage
 
 ROW, COLUMN = Storage(), Storage("column")
 

@@ -8,8 +8,8 @@ from backends import flash_llm
 from backends.bench import Bench, backend, exact, operands
 from backends.problems import BATCHES, BIASED, COLUMN, LAYOUTS, ROW, SCALED, SHAPES, plain
 
+from gemmrepro.operation.problem import Problem, Storage
 from gemmrepro.runner.machine import probe
-from gemmrepro.runner.problem import Problem, Storage
 
 MACHINE = probe()
 USER_CODE = Path(__file__).parent / "user_code"

@@ -11,7 +11,7 @@ from wide_cases import WIDE, write_case
 from gemmrepro.backends.options import WORKERS
 from gemmrepro.backends.torch_limits import CALLS, default_call
 from gemmrepro.cases.case import case_from, load_case
-from gemmrepro.checking.saving import describe_problem
+from gemmrepro.cases.saving import describe_problem
 from gemmrepro.evidence.reproducer.source import write
 from gemmrepro.evidence.reproducer.trial import Trial
 from gemmrepro.judge.exact import exact

@@ -7,8 +7,8 @@ from backends.bench import backend
 from backends.problems import plain
 
 from gemmrepro.backends.options import WORKERS
+from gemmrepro.operation.problem import Storage
 from gemmrepro.runner.launch import Launch
-from gemmrepro.runner.problem import Storage
 from gemmrepro.runner.worker import Worker
 
 FORKING = """

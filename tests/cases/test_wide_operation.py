@@ -16,7 +16,7 @@ from wide_cases import WIDE, gptq_case, write_case
 from gemmrepro import assert_correct
 from gemmrepro.backends import BACKENDS
 from gemmrepro.cases.case import case_from, load_case
-from gemmrepro.checking.saving import problem_of, save_product
+from gemmrepro.cases.saving import problem_of, save_product
 from gemmrepro.errors import InputError
 from gemmrepro.judge.exact import exact
 from gemmrepro.operation.files import save_tensors

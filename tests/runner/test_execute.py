@@ -10,9 +10,9 @@ import pytest
 
 from gemmrepro.analysis.single import run_case
 from gemmrepro.cases.case import case_from
+from gemmrepro.operation.difference import Difference, difference
 from gemmrepro.operation.hashing import bytes_sha256
-from gemmrepro.runner import bench, execute
-from gemmrepro.runner.difference import Difference, difference
+from gemmrepro.runner import execute, worker_pool
 from gemmrepro.toolkits.config import Config
 from gemmrepro.toolkits.project import Project
 
@@ -105,7 +105,7 @@ def test_a_crash_a_hang_and_an_error_cost_one_row_each(run, tmp_path):
 
 
 def test_a_worker_that_never_works_is_given_up(run, monkeypatch):
-    monkeypatch.setattr(bench, "GIVE_UP_AFTER", 2)
+    monkeypatch.setattr(worker_pool, "GIVE_UP_AFTER", 2)
     results, _ = run({"x": function("broken")}, repeats=4)
     assert [row["status"] for row in results] == ["failed", "failed", "not-run", "not-run"]
 

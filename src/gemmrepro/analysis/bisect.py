@@ -12,9 +12,9 @@ from gemmrepro.cases.case import Case
 from gemmrepro.errors import InputError
 from gemmrepro.results.runs import run_path
 from gemmrepro.results.validity import is_current
-from gemmrepro.runner.bench import Unimportable
 from gemmrepro.runner.machine import Machine
 from gemmrepro.runner.records import Run
+from gemmrepro.runner.worker_pool import Unimportable
 from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.lock import Unresolvable
 from gemmrepro.toolkits.project import Project

@@ -7,9 +7,9 @@ from typing import Any
 
 from gemmrepro.cases.case import Case
 from gemmrepro.judge.judgement import Judgement
+from gemmrepro.operation.difference import Difference
 from gemmrepro.results.runs import MODELLED, StoredRun
 from gemmrepro.results.schema import Row
-from gemmrepro.runner.difference import Difference
 from gemmrepro.runner.jobs import Implementation, JobList, Point, Series
 from gemmrepro.runner.judging import Key
 from gemmrepro.runner.records import Output, PointRecord, Result

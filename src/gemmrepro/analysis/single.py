@@ -9,9 +9,9 @@ from gemmrepro.cases.case import Case
 from gemmrepro.results.produce import run_jobs, run_models
 from gemmrepro.results.runs import StoredRun, run_path
 from gemmrepro.results.schema import write_tables
-from gemmrepro.runner.bench import Unimportable
 from gemmrepro.runner.machine import probe
 from gemmrepro.runner.store import Store
+from gemmrepro.runner.worker_pool import Unimportable
 from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.project import Project
 

@@ -1,7 +1,7 @@
 """The types of the arrays that Python code gets, by the names that its framework has for them."""
 
 from gemmrepro.operation.formats import FORMATS, TABLE, is_integer
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 
 # PyTorch computes with the formats that safetensors has a code for, and with complex numbers.
 _IN_TORCH = {row.name for row in TABLE if row.safetensors or row.kind == "complex"}

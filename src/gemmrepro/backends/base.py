@@ -16,7 +16,7 @@ from pydantic import (
     field_validator,
 )
 
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 from gemmrepro.simulation.steps import Narrow, read_allow
 

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from gemmrepro.backends.base import Backend, CaseFile, Promising
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 
 

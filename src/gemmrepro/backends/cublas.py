@@ -17,7 +17,7 @@ from gemmrepro.backends.limits import (
     wrong_accumulator,
 )
 from gemmrepro.backends.options import Accumulator, Size, fields
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.steps import Narrow
 
 

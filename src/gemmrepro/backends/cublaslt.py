@@ -18,7 +18,7 @@ from gemmrepro.backends.limits import (
     wrong_accumulator,
 )
 from gemmrepro.backends.options import Accumulator, Size, Slices, fields
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.architectures import FP8
 from gemmrepro.simulation.steps import Narrow
 

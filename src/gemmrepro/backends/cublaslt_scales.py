@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gemmrepro.operation.operands import SIDES, Side
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.architectures import FP8
 
 

@@ -12,7 +12,7 @@ from typing import Literal
 
 from gemmrepro.backends.base import Backend
 from gemmrepro.backends.options import WORKERS
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 
 _OWN_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)

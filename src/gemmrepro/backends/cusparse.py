@@ -7,7 +7,7 @@ from pydantic import Field
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
 from gemmrepro.backends.limits import GEMM_FORMATS, beyond
 from gemmrepro.backends.options import fields
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.steps import Narrow
 
 

@@ -10,7 +10,7 @@ from gemmrepro.backends.cutlass_parameters import parameters
 from gemmrepro.backends.limits import GEMM_FORMATS, beyond, narrow_steps, wrong_accumulator
 from gemmrepro.backends.options import Accumulator, Slices, fields
 from gemmrepro.operation.formats import FORMATS
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 from gemmrepro.simulation.architectures import FP8
 from gemmrepro.simulation.steps import Narrow

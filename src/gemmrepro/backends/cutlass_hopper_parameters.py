@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from gemmrepro.backends.cutlass_parameters import element_types
 from gemmrepro.operation.formats import FORMATS
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.architectures import FP8
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from gemmrepro.operation.formats import FORMATS
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.architectures import FP8
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.architectures import FP8
 from gemmrepro.simulation.steps import Narrow
 

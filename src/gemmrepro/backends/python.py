@@ -9,7 +9,7 @@ from pydantic import Field, JsonValue, field_validator
 from gemmrepro.backends.array_types import array_types
 from gemmrepro.backends.options import PYTHON_HARNESS, fields, sources
 from gemmrepro.backends.user_code import Identifier, UserCode
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 
 DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")

@@ -11,7 +11,7 @@ from gemmrepro.backends.base import Backend
 from gemmrepro.backends.limits import narrow_steps, uses_tf32, with_emulation
 from gemmrepro.backends.options import PYTHON_HARNESS, sources
 from gemmrepro.backends.torch_limits import CALLS, FP8, default_call
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 from gemmrepro.simulation.steps import Narrow
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gemmrepro.backends.limits import HALF, Formats, beyond
 from gemmrepro.operation.formats import FORMATS
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 
 FP8 = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
 

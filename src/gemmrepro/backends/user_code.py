@@ -9,7 +9,7 @@ from gemmrepro.backends.base import CaseFile, Promising
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
 from gemmrepro.backends.neighbours import neighbours, read_source, with_headers_inside
 from gemmrepro.backends.options import Size, fields
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 # What `-arch=native` does not offer, since it exists on one architecture alone.

@@ -7,7 +7,7 @@ from gemmrepro.hunting.calls import Call
 from gemmrepro.hunting.layouts import LAID_OUT, placement_of_matrix
 from gemmrepro.operation.formats import name_of
 from gemmrepro.operation.operands import SIDES, Operands, Side, companions
-from gemmrepro.runner.problem import GROUP_ENDS, Problem, Storage
+from gemmrepro.operation.problem import GROUP_ENDS, Problem, Storage
 
 
 def problem_of_call(call: Call, operands: Operands) -> Problem:

@@ -14,7 +14,7 @@ from gemmrepro.operation.generators import Unpacking
 from gemmrepro.operation.operands import SIDES
 from gemmrepro.operation.packing import STORAGE
 from gemmrepro.operation.packing.table import canonical_packing
-from gemmrepro.runner.problem import GROUP_ENDS
+from gemmrepro.operation.problem import GROUP_ENDS
 from gemmrepro.runner.tensor_files import unpacked
 
 

@@ -9,7 +9,7 @@ from gemmrepro.cases.problem import NUMBERS, Sweeps
 from gemmrepro.operation.complex import as_real, is_complex
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.operands import SIDES, Operands, companions
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 
 
 def plain_problem(sweeps: Sweeps, sources: Mapping[str, Any]) -> Problem:

@@ -21,8 +21,8 @@ from gemmrepro.cases.problem import NUMBERS, Sweeps, point_name
 from gemmrepro.cases.source import ExtraSource, Matrix, Source
 from gemmrepro.errors import InputError
 from gemmrepro.operation.generators import Recipe
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.jobs import Implementation, Point, Series
-from gemmrepro.runner.problem import Problem
 from gemmrepro.runner.program import Program
 
 MAX_ELEMENTS = 1 << 32  # in any one tensor, with its gaps

@@ -17,7 +17,7 @@ from gemmrepro.operation.formats import FORMATS, Array, is_integer, name_of
 from gemmrepro.operation.generators import Kind, Recipe, Unpacking
 from gemmrepro.operation.hashing import bytes_sha256
 from gemmrepro.operation.operands import OPERAND_NAMES, OPERANDS, SIDES, Operands
-from gemmrepro.runner.problem import Per, Problem, Storage
+from gemmrepro.operation.problem import Per, Problem, Storage
 from gemmrepro.runner.tensor_files import read_stored
 
 KINDS: tuple[Kind, ...] = get_args(Kind)

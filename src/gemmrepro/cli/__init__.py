@@ -25,8 +25,8 @@ COMMANDS = {
     "evidence": "evidence",
     "verify": "bundles",
     "rerun": "bundles",
-    "pack": "travel",
-    "import": "travel",
+    "pack": "offline",
+    "import": "offline",
     "diff": "diff",
     "bisect": "bisect",
 }

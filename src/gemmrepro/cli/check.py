@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from gemmrepro.checking.comparison import compare
-from gemmrepro.checking.examine import Examined, examine
-from gemmrepro.checking.wording import describe
 from gemmrepro.cli.product_options import TENSOR_PANEL, ProductOptions, naming, with_product_options
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
 from gemmrepro.simulation.steps import NARROW_STEPS, read_allow
+from gemmrepro.testing.checking.comparison import compare
+from gemmrepro.testing.checking.examine import Examined, examine
+from gemmrepro.testing.checking.wording import describe
 
 _ALLOW_HELP = f"The narrow steps that the kernel may take: none, or any of {', '.join(NARROW_STEPS)}."
 _OUT_HELP = "The output, m x n. Give it twice to learn which side is wrong."
@@ -87,7 +87,7 @@ def _print(file: Path | None, sides: dict[str, Examined], as_json: bool) -> None
 
 
 def _save(folder: Path, sides: list[Examined], allow: Collection[str] | None) -> Path:
-    from gemmrepro.checking.failures import save_checked  # the case model is slow to import
+    from gemmrepro.cases.failures import save_checked  # the case model is slow to import
 
     return save_checked(folder, sides, allow)
 

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from gemmrepro.cases.case import load_case
-from gemmrepro.checking.wording import labelled, places
 from gemmrepro.cli.status import Exit
 from gemmrepro.experiments import probes
 from gemmrepro.experiments.subjects import started_workers, subjects
+from gemmrepro.testing.checking.wording import labelled, places
 from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.project import Project
 

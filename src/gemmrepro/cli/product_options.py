@@ -10,13 +10,13 @@ from typing import Annotated, Any
 
 import typer
 
-from gemmrepro.checking.advice import Mistake, spelled
-from gemmrepro.checking.given import DESCRIPTIONS, Given, checked_settings
-from gemmrepro.checking.sources import gather
 from gemmrepro.errors import InputError
 from gemmrepro.operation.activations import ACTIVATIONS
 from gemmrepro.operation.operands import OPERANDS, SIDES
 from gemmrepro.operation.packing.names import STAND_INS
+from gemmrepro.testing.checking.advice import Mistake, spelled
+from gemmrepro.testing.checking.given import DESCRIPTIONS, Given, checked_settings
+from gemmrepro.testing.checking.sources import gather
 
 TENSOR_PANEL = "Tensors: FILE, FILE:NAME, or a NAME in FILE"
 _SETTING_PANEL = "What the tensors mean"

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from gemmrepro.checking.replaying import replay_given
 from gemmrepro.cli.product_options import ProductOptions, naming, with_product_options
 from gemmrepro.errors import InputError
 from gemmrepro.operation.files import save_tensors
+from gemmrepro.testing.checking.replaying import replay_given
 
 
 @with_product_options

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from gemmrepro.cases.case import load_case
-from gemmrepro.checking.wording import labelled
 from gemmrepro.cli.probe import At, CaseArgument, Implementation, Toolkit
 from gemmrepro.cli.status import Exit
 from gemmrepro.experiments.case_shrinking import Shrinker
@@ -15,6 +14,7 @@ from gemmrepro.experiments.small_case import write_small_case
 from gemmrepro.experiments.subjects import started_workers, subjects
 from gemmrepro.operation.operands import spell_shape
 from gemmrepro.progress import progress
+from gemmrepro.testing.checking.wording import labelled
 from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.project import Project
 

@@ -15,7 +15,7 @@ from gemmrepro import atomic
 from gemmrepro.cases.case import Case, load_case
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
-from gemmrepro.evidence.travel.imported import is_protected
+from gemmrepro.evidence.offline.imported import is_protected
 from gemmrepro.results.requests import STATE, review, state_file
 from gemmrepro.results.runs import CPU, MODELLED, NO_TOOLKIT, run_path, runs_to_show
 from gemmrepro.results.validity import installed, note_host_cuda

@@ -12,10 +12,10 @@ from gemmrepro.evidence.bundle.contents import Contents, rows
 from gemmrepro.results.produce import run_jobs
 from gemmrepro.results.runs import StoredRun, run_path
 from gemmrepro.results.schema import Row
-from gemmrepro.runner.bench import Unimportable
 from gemmrepro.runner.jobs import JobList
 from gemmrepro.runner.machine import probe
 from gemmrepro.runner.store import Store
+from gemmrepro.runner.worker_pool import Unimportable
 from gemmrepro.toolkits.project import Project
 
 

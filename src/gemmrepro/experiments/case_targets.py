@@ -10,7 +10,7 @@ from gemmrepro.cases.case import Case
 from gemmrepro.errors import InputError
 from gemmrepro.experiments.target import Target
 from gemmrepro.operation.operands import SIDES
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 
 _BATCHES = [1, 2, 3, 5]  # never none, since the kernel may count on that dimension
 _PERCENT_ZEROS = (0, 50, 90, 99, 100)

@@ -13,10 +13,10 @@ from gemmrepro.operation.activations import ACTIVATIONS
 from gemmrepro.operation.floats import limits
 from gemmrepro.operation.formats import Array, is_integer, name_of
 from gemmrepro.operation.operands import Operands
-from gemmrepro.runner.bench import Bench
 from gemmrepro.runner.inputs import Tensors
 from gemmrepro.runner.jobs import Implementation
 from gemmrepro.runner.worker import Reply
+from gemmrepro.runner.worker_pool import WorkerPool
 
 # CUDA's own name for cudaErrorAssert. A kernel that asserts means to refuse the call.
 _ASSERTION = "device-side assert triggered"
@@ -25,8 +25,8 @@ _FACTS = {"id": "algorithm", "split_k": "splits"}  # of the reply's algorithm, a
 
 
 class InWorker:
-    def __init__(self, target: Target, bench: Bench) -> None:
-        self._target, self._bench = target, bench
+    def __init__(self, target: Target, pool: WorkerPool) -> None:
+        self._target, self._pool = target, pool
         backend = target.backend
         self._job = Implementation(
             target.name, target.name, "", backend.backend, target.program.key, {}, "", backend.env
@@ -38,7 +38,7 @@ class InWorker:
         if reason := backend.unsupported(problem):
             return Result("refused", message=reason)
         job = replace(self._job, options=backend.worker_options(problem))
-        reply, out = self._bench.compute(job, problem, Tensors.of(problem, operands.tensors()), timed=0)
+        reply, out = self._pool.compute(job, problem, Tensors.of(problem, operands.tensors()), timed=0)
         return replace(_result(call, operands, reply, out), kernel=_kernel(reply), facts=_facts(reply))
 
 

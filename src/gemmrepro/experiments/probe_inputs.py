@@ -18,8 +18,8 @@ from gemmrepro.operation.floats import limits
 from gemmrepro.operation.formats import FORMATS, Array, is_integer
 from gemmrepro.operation.generators import Recipe, generate
 from gemmrepro.operation.operands import OPERAND_NAMES, OPERANDS, SIDES, Operands, Side, companions
+from gemmrepro.operation.problem import GROUP_ENDS, Problem
 from gemmrepro.runner.inputs import Tensor, Tensors
-from gemmrepro.runner.problem import GROUP_ENDS, Problem
 
 Window = tuple[int, int]  # the first k, and the one after the last
 

@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from gemmrepro.checking.wording import places
 from gemmrepro.experiments.probe_inputs import Inexact, ProbeInputs, Window
 from gemmrepro.experiments.subjects import Subject, Workers
 from gemmrepro.judge.judgement import Where
 from gemmrepro.operation.formats import Array
 from gemmrepro.operation.operands import OPERANDS
+from gemmrepro.testing.checking.wording import places
 
 MOST_LOCATING_CALLS = 120
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from gemmrepro.checking.saving import Document
+from gemmrepro.cases.saving import Document
 from gemmrepro.hunting.calls import Call
 from gemmrepro.hunting.space import DEFAULT_MEMORY, Space
 from gemmrepro.operation.formats import FORMATS, is_integer
 from gemmrepro.operation.operands import OPERANDS, SIDES, Side, companions
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 
 
 @dataclass(frozen=True)

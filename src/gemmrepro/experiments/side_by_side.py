@@ -27,10 +27,10 @@ from gemmrepro.hunting.found import Found
 from gemmrepro.hunting.search import search
 from gemmrepro.machine import cores
 from gemmrepro.results.hunts import Searched, StoredFault
-from gemmrepro.runner.bench import Bench
 from gemmrepro.runner.jobs import JobList
 from gemmrepro.runner.launch import Launch
 from gemmrepro.runner.worker import HUNTING
+from gemmrepro.runner.worker_pool import WorkerPool
 
 _SECONDS_BETWEEN_COUNTS = 1
 _SECONDS_BETWEEN_LINES = 5
@@ -116,15 +116,15 @@ def _run_share(tasks: Sequence[Task], budget: Budget, pipe: Connection) -> None:
     launches = {task.target.program.key: replace(task.launch, env=task.launch.env | {HUNTING: "1"}) for task in tasks}
     with (
         tempfile.TemporaryDirectory(prefix="gemmrepro-", ignore_cleanup_errors=True) as scratch,
-        closing(Bench(JobList("hunt", "", [], programs), launches, Path(scratch), budget.timeout)) as bench,
+        closing(WorkerPool(JobList("hunt", "", [], programs), launches, Path(scratch), budget.timeout)) as pool,
     ):
         for place, task in enumerate(tasks):
             try:
-                bench.allow_for_loading()
+                pool.allow_for_loading()
                 if task.only is None and time.monotonic() < deadline:
-                    InWorker(task.target, bench)(task.target.plainest_call)  # so that all tasks share its start
+                    InWorker(task.target, pool)(task.target.plainest_call)  # so that all tasks share its start
                 seconds = (deadline - time.monotonic()) / (len(tasks) - place)
-                pipe.send(_searched(task, bench, replace(budget, seconds=seconds), pipe))
+                pipe.send(_searched(task, pool, replace(budget, seconds=seconds), pipe))
             except BrokenPipeError:  # the parent was killed
                 return
             except (InputError, OSError) as error:
@@ -135,11 +135,11 @@ def _run_share(tasks: Sequence[Task], budget: Budget, pipe: Connection) -> None:
                 pipe.send(Searched(name=task.target.name, status="broken", reason=f"{type(error).__name__}: {error}"))
 
 
-def _searched(task: Task, bench: Bench, budget: Budget, pipe: Connection) -> Searched:
+def _searched(task: Task, pool: WorkerPool, budget: Budget, pipe: Connection) -> Searched:
     target, sent = task.target, time.monotonic()
     if budget.seconds <= 0:
         return Searched(name=target.name, status="not-run", reason="the time ran out before its worker was ready")
-    in_worker, statuses = InWorker(target, bench), Counter[str]()
+    in_worker, statuses = InWorker(target, pool), Counter[str]()
 
     def run(call: Call) -> Result:
         nonlocal sent
@@ -165,7 +165,7 @@ def _searched(task: Task, bench: Bench, budget: Budget, pipe: Connection) -> Sea
         only=task.only,
     )
     pipe.send(statuses)
-    return _stored(target, found, bench.versions(target.name))
+    return _stored(target, found, pool.versions(target.name))
 
 
 def _stored(target: Target, found: Found, libraries: dict[str, str]) -> Searched:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gemmrepro.cases.case import Case
-from gemmrepro.checking.saving import describe_backend, describe_problem, store, write_case
+from gemmrepro.cases.saving import describe_backend, describe_problem, store, write_case
 from gemmrepro.experiments.case_shrinking import Failure, Shrinker
 from gemmrepro.experiments.reduced import Reduced
 

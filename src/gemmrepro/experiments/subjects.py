@@ -10,13 +10,13 @@ from gemmrepro.backends import Backend
 from gemmrepro.cases.case import Case
 from gemmrepro.errors import InputError
 from gemmrepro.operation.formats import Array
-from gemmrepro.runner.bench import Bench
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.inputs import Inputs, Tensors
 from gemmrepro.runner.jobs import Implementation, Point, Series
 from gemmrepro.runner.launch import Unavailable
 from gemmrepro.runner.machine import probe
-from gemmrepro.runner.problem import Problem
 from gemmrepro.runner.worker import Reply
+from gemmrepro.runner.worker_pool import WorkerPool
 from gemmrepro.toolkits.launcher import prepare
 from gemmrepro.toolkits.project import Project
 
@@ -67,11 +67,11 @@ def subjects(case: Case, implementation: str | None, point: str | None) -> list[
 
 
 class Workers:
-    def __init__(self, case: Case, bench: Bench, unavailable: dict[str, Unavailable]) -> None:
+    def __init__(self, case: Case, pool: WorkerPool, unavailable: dict[str, Unavailable]) -> None:
         self.inputs = Inputs(case.path.absolute().parent)
         self.repeats = min(case.document.repeats, MOST_REPEATS)
         self.calls = 0
-        self._bench, self._unavailable = bench, unavailable
+        self._pool, self._unavailable = pool, unavailable
 
     def run(self, subject: Subject, problem: Problem, tensors: Tensors) -> tuple[Reply, Array | None]:
         if absent := self._unavailable.get(subject.job.program):
@@ -80,7 +80,7 @@ class Workers:
             return {"status": "unsupported", "reason": reason}, None
         self.calls += 1
         job = replace(subject.job, options=subject.job.options | subject.backend.choices(problem))
-        return self._bench.compute(job, problem, tensors, 0)
+        return self._pool.compute(job, problem, tensors, 0)
 
 
 @contextmanager
@@ -89,6 +89,6 @@ def started_workers(project: Project, case: Case, toolkit: str, chosen: list[Sub
     unavailable = {key: launch for key, launch in launches.items() if isinstance(launch, Unavailable)}
     with (
         tempfile.TemporaryDirectory(prefix="gemmrepro-") as scratch,
-        closing(Bench(case.jobs, launches, Path(scratch), project.config.timeout)) as bench,
+        closing(WorkerPool(case.jobs, launches, Path(scratch), project.config.timeout)) as pool,
     ):
-        yield Workers(case, bench, unavailable)
+        yield Workers(case, pool, unavailable)

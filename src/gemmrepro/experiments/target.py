@@ -11,15 +11,15 @@ import numpy as np
 
 from gemmrepro.backends import Backend
 from gemmrepro.cases.calls import problem_of_call, storage_in
+from gemmrepro.cases.failures import fault_fields
+from gemmrepro.cases.saving import describe_backend, save_product
 from gemmrepro.cases.series import MAX_ELEMENTS
-from gemmrepro.checking.failures import fault_fields
-from gemmrepro.checking.saving import describe_backend, save_product
 from gemmrepro.hunting.calls import SIZES, Call
 from gemmrepro.hunting.inputs import operands_of
 from gemmrepro.hunting.space import Space
 from gemmrepro.operation.formats import FORMATS, Array, is_integer
 from gemmrepro.operation.operands import OPERANDS, SIDES, Operands
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 
 _MOST_BYTES = 6 * 2**30 + 2**20  # of a matrix with its gaps: three lines of the least stride that is huge

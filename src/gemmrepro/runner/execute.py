@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gemmrepro.machine import cores
-from gemmrepro.runner.bench import Bench, Launches
 from gemmrepro.runner.inputs import Inputs
 from gemmrepro.runner.jobs import JobList, Point, Series
 from gemmrepro.runner.judging import judge_build
 from gemmrepro.runner.measure import measure
 from gemmrepro.runner.records import Header, PointRecord, Run
 from gemmrepro.runner.store import Store
+from gemmrepro.runner.worker_pool import Launches, WorkerPool
 
 T = TypeVar("T")
 
@@ -52,10 +52,10 @@ def execute(
     inputs, records, stored = Inputs(Path(jobs.folder)), [], set()
     with (
         tempfile.TemporaryDirectory(prefix="gemmrepro-", ignore_cleanup_errors=True) as scratch,
-        closing(Bench(jobs, launches, Path(scratch), timeout)) as bench,
+        closing(WorkerPool(jobs, launches, Path(scratch), timeout)) as pool,
     ):
         for series in jobs.series:
-            task = partial(measure, jobs, series, bench=bench, inputs=inputs, known=screens.get)
+            task = partial(measure, jobs, series, pool=pool, inputs=inputs, known=screens.get)
             points_left, bytes_left, defects_left = KEPT_POINTS, KEPT_BYTES, SMALL_DEFECTS
             for point, (record, arrays) in zip(series.points, _in_order(task, series), strict=True):
                 size = sum(array.nbytes for array in arrays)
@@ -72,7 +72,7 @@ def execute(
                     stored.add(output.sha256)
                 records.append(record)
                 progress()
-        workers = bench.provenance()
+        workers = pool.provenance()
     header = Header(
         run_id=uuid.uuid4().hex,
         date=date,

@@ -14,8 +14,8 @@ from gemmrepro.operation import hashing
 from gemmrepro.operation.formats import FORMATS, Array
 from gemmrepro.operation.generators import Recipe, Sparsity, generate
 from gemmrepro.operation.operands import OPERAND_NAMES, Operands, shaped_like
+from gemmrepro.operation.problem import GROUP_ENDS, Problem
 from gemmrepro.runner.jobs import Implementation, Point, Series
-from gemmrepro.runner.problem import GROUP_ENDS, Problem
 from gemmrepro.runner.tensor_files import read_stored
 
 T = TypeVar("T")

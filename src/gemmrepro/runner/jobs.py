@@ -9,7 +9,7 @@ from typing import Any
 from gemmrepro import atomic
 from gemmrepro.errors import require_version
 from gemmrepro.operation.generators import Recipe, Unpacking
-from gemmrepro.runner.problem import Problem, with_tuples
+from gemmrepro.operation.problem import Problem, with_tuples
 from gemmrepro.runner.program import Program
 from gemmrepro.simulation.steps import ONLY_IF_ALLOWED
 

@@ -6,15 +6,15 @@ from dataclasses import fields, replace
 import numpy as np
 
 from gemmrepro.judge.judgement import Judgement
+from gemmrepro.operation.difference import difference
 from gemmrepro.operation.formats import Array
 from gemmrepro.operation.hashing import bytes_sha256
-from gemmrepro.runner.bench import Bench, Unimportable
-from gemmrepro.runner.difference import difference
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.inputs import Inputs, Tensors
 from gemmrepro.runner.jobs import JobList, Point, Series
 from gemmrepro.runner.judging import Key, judged
-from gemmrepro.runner.problem import Problem
 from gemmrepro.runner.records import Output, PointRecord, Result
+from gemmrepro.runner.worker_pool import Unimportable, WorkerPool
 
 # The screen of an output, if an earlier run has it.
 KnownScreen = Callable[[Key], Judgement | None]
@@ -24,7 +24,7 @@ _LONG_SWEEP = 500
 
 
 def measure(
-    jobs: JobList, series: Series, point: Point, bench: Bench, inputs: Inputs, known: KnownScreen
+    jobs: JobList, series: Series, point: Point, pool: WorkerPool, inputs: Inputs, known: KnownScreen
 ) -> tuple[PointRecord, list[Array]]:
     """The record, and the arrays of its outputs."""
     results, arrays = [], []
@@ -34,15 +34,15 @@ def measure(
     for job, tensors in zip(series.implementations, operands, strict=True):
         problem = series.problem_at(point, job)
         for repeat in range(jobs.repeats):
-            reply, out = bench.obstacle(job), None
+            reply, out = pool.obstacle(job), None
             if job.name in point.unsupported:
                 reply = {"status": "unsupported", "reason": point.unsupported[job.name]}
             if reply is None:
                 timed = 0 if repeat else 1 if len(series.points) > _LONG_SWEEP else 9
                 try:
-                    reply, out = bench.compute(job, problem, tensors, timed)
+                    reply, out = pool.compute(job, problem, tensors, timed)
                 except Unimportable:
-                    reply = bench.obstacle(job)
+                    reply = pool.obstacle(job)
             assert reply
             if out is not None:
                 key = (tensors.sha256(), bytes_sha256(out), job.allowed)

@@ -3,14 +3,14 @@
 import subprocess
 
 
-class Will:
-    """A shell that runs `script` with these arguments if this process ends before it calls `revoke`."""
+class CleanupProcess:
+    """A shell that runs `script` with these arguments if this process ends before it calls `cancel`."""
 
     def __init__(self, script: str, *arguments: object) -> None:
         command = ["sh", "-c", f"read -r _; {script}", "sh", *map(str, arguments)]
         quiet = subprocess.DEVNULL
         self._shell = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0)
 
-    def revoke(self) -> None:
+    def cancel(self) -> None:
         self._shell.kill()
         self._shell.communicate()

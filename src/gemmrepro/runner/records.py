@@ -10,7 +10,7 @@ from typing import Any
 from gemmrepro import atomic
 from gemmrepro.errors import InputError, require_version
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.runner.difference import Difference
+from gemmrepro.operation.difference import Difference
 from gemmrepro.runner.judging import Key
 
 VERSION = 2

@@ -14,8 +14,8 @@ import numpy as np
 
 from gemmrepro.operation.formats import Array, is_integer, name_of
 from gemmrepro.operation.operands import SIDES
+from gemmrepro.operation.problem import Problem, Storage
 from gemmrepro.runner.inputs import Tensor, Tensors
-from gemmrepro.runner.problem import Problem, Storage
 
 _MOST_GAPS_IN_A_FILE = 1 << 22  # elements; past this the worker spreads the lines itself, which is far quicker
 

@@ -10,7 +10,7 @@ import tempfile
 from typing import Any
 
 from gemmrepro.runner.launch import Launch
-from gemmrepro.runner.orphans import Will
+from gemmrepro.runner.orphans import CleanupProcess
 
 Reply = dict[str, Any]
 
@@ -45,7 +45,9 @@ class Worker:
         self._process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=self._log, bufsize=0, env=inherited, process_group=0
         )
-        self._will = Will('kill -TERM "-$1" && sleep "$2" && kill -KILL "-$1"', self._process.pid, _GRACE_SECONDS)
+        self._cleanup = CleanupProcess(
+            'kill -TERM "-$1" && sleep "$2" && kill -KILL "-$1"', self._process.pid, _GRACE_SECONDS
+        )
 
     def ask(self, request: dict[str, str]) -> Reply:
         logged = os.fstat(self._log.fileno()).st_size
@@ -73,7 +75,7 @@ class Worker:
 
     def close(self) -> None:
         self.stop()
-        self._will.revoke()
+        self._cleanup.cancel()
         for file in (self._log, self._process.stdin, self._process.stdout):
             assert file
             file.close()

@@ -13,12 +13,12 @@ from gemmrepro.evidence.bundle.claims import agree, disputed, same
 from gemmrepro.evidence.bundle.contents import Contents, jobs_of
 from gemmrepro.judge.exact import exact
 from gemmrepro.judge.judgement import Errors, Judgement
+from gemmrepro.operation.difference import difference
 from gemmrepro.operation.formats import FORMATS, Array, round_to
 from gemmrepro.operation.hashing import bytes_sha256
 from gemmrepro.operation.operands import Operands
 from gemmrepro.progress import progress
 from gemmrepro.results.schema import Row
-from gemmrepro.runner.difference import difference
 from gemmrepro.runner.inputs import Inputs
 from gemmrepro.runner.jobs import Implementation
 from gemmrepro.runner.judging import Key, judged

@@ -10,7 +10,7 @@ from gemmrepro.backends.cuda_source import CudaBackend, CudaCall, Target, has_ow
 from gemmrepro.evidence.reproducer.cuda_exact import ACTIVATIONS, exact_element
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
 from gemmrepro.operation.operands import shaped_like
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 
 BACKENDS = [name for name, kind in ALL_BACKENDS.items() if issubclass(kind, CudaBackend)]
 

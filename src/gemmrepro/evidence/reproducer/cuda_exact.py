@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from gemmrepro.operation.operands import SIDES, Side, shaped_like
+from gemmrepro.operation.problem import Per, Problem
 from gemmrepro.runner.inputs import is_drawn_transposed
-from gemmrepro.runner.problem import Per, Problem
 
 # Of `x`, as operation/activations.py defines them.
 ACTIVATIONS = {

@@ -10,9 +10,9 @@ import numpy as np
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.generators import Recipe
 from gemmrepro.operation.operands import shaped_like
+from gemmrepro.operation.problem import Problem, Storage
 from gemmrepro.runner.inputs import is_drawn_transposed
 from gemmrepro.runner.jobs import Point, Series
-from gemmrepro.runner.problem import Problem, Storage
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from gemmrepro.evidence.reproducer.reference import reference
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
 from gemmrepro.operation.floats import limits
 from gemmrepro.operation.formats import FORMATS, TABLE
-from gemmrepro.runner.problem import Problem
+from gemmrepro.operation.problem import Problem
 
 BACKENDS = ("torch", "python")
 

@@ -8,8 +8,8 @@ from gemmrepro.evidence.reproducer.excerpt import excerpt
 from gemmrepro.operation import activations
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.operands import OPERANDS, SIDES, Side
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.inputs import is_drawn_transposed
-from gemmrepro.runner.problem import Problem
 
 # By the size that groups cut: where a group's sums lie, and the parts of its two factors.
 _CUTS = {

@@ -16,8 +16,8 @@ from gemmrepro.cases.case import Case
 from gemmrepro.evidence.reproducer import cuda, python
 from gemmrepro.evidence.reproducer.operands import operands, placed
 from gemmrepro.evidence.reproducer.trial import CannotReproduce, Trial, trials
+from gemmrepro.operation.problem import Problem
 from gemmrepro.results.schema import Row
-from gemmrepro.runner.problem import Problem
 
 _CHECKED_TERMS = 1 << 31  # of the exact product, which one CPU core adds in a few seconds
 _TEMPLATES = jinja2.Environment(

@@ -1,0 +1,99 @@
+"""The cases that `check`, a failed `assert_correct` and a hunt write."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gemmrepro.cases.calls import problem_of_call
+from gemmrepro.cases.saving import Document, case_path, problem_of, promise, save_product, storage_of
+from gemmrepro.errors import InputError
+from gemmrepro.hunting.found import Fault
+from gemmrepro.hunting.inputs import operands_of
+from gemmrepro.operation.formats import name_of
+from gemmrepro.operation.operands import spell_shape
+from gemmrepro.testing.checking.examine import Examined
+
+_FRAMEWORKS = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jax": "jax", "jaxlib": "jax"}
+_INTERMITTENT_REPEATS = 100
+
+
+def save_checked(folder: Path, sides: list[Examined], allow: Collection[str] | None = None) -> Path:
+    """With PyTorch's own product beside the outputs, to show what a stock library does with the same inputs."""
+    operands = sides[0].operands
+    if len({x.out.dtype for x in sides}) > 1:
+        raise InputError("a case takes outputs of one format")
+    problem = problem_of(operands, name_of(sides[0].out.dtype), storage_of(operands.a), storage_of(operands.b))
+    outputs = dict(zip(["saved"] if len(sides) == 1 else ["first", "second"], (x.out for x in sides), strict=True))
+    title = f"{'A saved output' if len(sides) == 1 else 'Two outputs'} of one {problem.dtype} product"
+    subject = "saved" if len(sides) == 1 else None
+    stock = {"torch": {"backend": "torch"}}
+    return save_product(case_path(folder), title, problem, operands, outputs, stock, subject, allow)
+
+
+def save_failure(
+    folder: Path,
+    examined: Examined,
+    a: Any,
+    b: Any,
+    function: Callable[..., Any] | None,
+    allow: Collection[str] | None = None,
+) -> Path:
+    """The case runs the function from its own file, so that it follows the user's corrections."""
+    framework = _FRAMEWORKS.get(type(a).__module__.partition(".")[0])
+    code = function and framework and _implementation(function, framework, str(getattr(a, "device", "")), folder)
+    name = function.__name__ if function and code else ""
+    problem = problem_of(examined.operands, name_of(examined.out.dtype), storage_of(a), storage_of(b))
+    title = f"{name or 'A product'} fails its test on {problem.dtype} inputs"
+    implementations = {name.strip("_")[:64]: code | promise(allow)} if code else {}
+    outputs = {"saved": examined.out}
+    subject = next(iter(implementations), "saved")
+    return save_product(case_path(folder), title, problem, examined.operands, outputs, implementations, subject, allow)
+
+
+def save_fault(
+    folder: Path,
+    fault: Fault,
+    function: Callable[..., Any],
+    arguments: dict[str, Any],
+    device: str,
+    allow: Collection[str] | None,
+) -> Path:
+    """The smallest call of a fault that `gemmrepro.hunt` found. `arguments` are the function's further keywords."""
+    call, operands = fault.smallest, operands_of(fault.smallest)
+    problem = problem_of_call(call, operands)
+    outputs = {}
+    if fault.output is not None:
+        outputs["saved"] = fault.output
+        problem = replace(problem, out_dtype=name_of(fault.output.dtype))
+    name, implementations = "saved", {}
+    if code := _implementation(function, "torch", device, folder):
+        name = function.__name__.strip("_")[:64]
+        implementations[name] = code | ({"arguments": arguments} if arguments else {}) | promise(allow)
+    elif not outputs:
+        raise InputError("that call gave no output to save, and the kernel is no function that a case can import")
+    title = f"{name if code else 'A product'} fails at {spell_shape(call.shape)}"
+    fields = fault_fields(name, fault.kind)
+    return save_product(case_path(folder), title, problem, operands, outputs, implementations, None, allow, fields)
+
+
+def fault_fields(implementation: str, kind: str) -> Document:
+    """What a case says of a fault of that kind."""
+    if kind in ("crash", "hang", "misshapen"):  # each gives a `failed` row
+        return {"symptom": {"of": implementation, "crash": True}}
+    return {"symptom": {"of": implementation}} | ({"repeats": _INTERMITTENT_REPEATS} if kind == "intermittent" else {})
+
+
+def _implementation(function: Callable[..., Any], framework: str, device: str, folder: Path) -> Document | None:
+    """None unless a worker can get the function by importing its file."""
+    module = inspect.getmodule(function)
+    file = Path(getattr(module, "__file__", None) or "")
+    if file.suffix != ".py" or getattr(module, getattr(function, "__name__", ""), None) is not function:
+        return None
+    if module and module.__name__ == "__main__" and "__main__" not in file.read_text(encoding="utf-8"):
+        return None  # importing it would run the whole script again
+    code = {"backend": "python", "file": os.path.relpath(file, folder.resolve()), "function": function.__name__}
+    on_cpu = "cpu" in device.lower() and framework != "numpy"
+    return code | {"framework": framework} | ({"device": "cpu"} if on_cpu else {})

@@ -1,0 +1,211 @@
+"""Writing a case. Nothing is overwritten: tensor files are named by their content, and a case takes a free name."""
+
+import json
+import math
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from gemmrepro import atomic
+from gemmrepro.backends import Backend
+from gemmrepro.cases.case import case_from
+from gemmrepro.cases.model import VERSION
+from gemmrepro.cases.problem import usual_output
+from gemmrepro.errors import InputError
+from gemmrepro.operation.blocks import block_of, count_blocks
+from gemmrepro.operation.files import save_tensors
+from gemmrepro.operation.formats import FORMATS, Array, name_of
+from gemmrepro.operation.groups import cut_axis, output_shape
+from gemmrepro.operation.hashing import identity, inputs_sha256
+from gemmrepro.operation.operands import OPERANDS, SIDES, Operands, Side
+from gemmrepro.operation.problem import GROUP_ENDS, Per, Problem, Storage
+
+Document = dict[str, Any]
+_ALIGNMENT = 256  # elements; kernels tell no larger alignments apart
+
+
+def storage_of(matrix: Any) -> Storage:
+    """How a torch tensor or an array lies in memory, as far as a case can say it."""
+    if str(getattr(matrix, "layout", "")) == "torch.strided":
+        strides, offset = matrix.stride(), matrix.storage_offset() % _ALIGNMENT
+    else:
+        strides, offset = [x // matrix.itemsize for x in getattr(matrix, "strides", ())], 0
+    if len(strides) < 2:
+        return Storage()
+    (rows, columns), (row_stride, column_stride) = matrix.shape[-2:], strides[-2:]
+    if column_stride == 1 and row_stride >= columns:
+        return Storage("row", row_stride if row_stride > columns else None, offset)
+    if row_stride == 1 and column_stride >= rows:
+        return Storage("column", column_stride if column_stride > rows else None, offset)
+    return Storage()
+
+
+def problem_of(operands: Operands, out_dtype: str, a: Storage = Storage(), b: Storage = Storage()) -> Problem:  # noqa: B008
+    """The problem that these tensors pose. Several dimensions of batches become one."""
+    dtype, b_dtype = name_of(operands.a.dtype), name_of(operands.b.dtype)
+    (m, k), n = operands.a.shape[-2:], operands.b.shape[-1]
+    problem = Problem(m, n, k, dtype, out_dtype, a=a, b=b, b_dtype=None if b_dtype == dtype else b_dtype)
+    problem = replace(problem, activation=operands.activation)
+    if operands.group_ends is not None:
+        problem = replace(problem, group_ends=tuple(operands.group_ends.tolist()), groups_cut=cut_axis(operands))
+    elif batches := output_shape(operands)[:-2]:
+        of_b = [x for name, x in operands.tensors().items() if OPERANDS[name].shaped_like == "b"]
+        problem = replace(problem, batch=math.prod(batches), shared_b=all(x.ndim <= 2 for x in of_b))
+    for name, tensor in operands.tensors().items():
+        if name not in (*SIDES, GROUP_ENDS):
+            problem = _with_operand(problem, operands, name, tensor)
+    if not problem.has_c:
+        problem = problem.without("beta")
+    elif not problem.has("beta"):
+        problem = problem.with_number("beta", 1.0)
+    return problem.without("alpha") if problem.numbers.get("alpha") == 1 else problem
+
+
+def _with_operand(problem: Problem, operands: Operands, name: str, tensor: Array) -> Problem:
+    row = OPERANDS[name]
+    if not row.is_number:
+        # Libraries take these in the output's format, so that is kept wherever it changes no value.
+        dtype = problem.out_dtype if _holds(problem.out_dtype, tensor) else name_of(tensor.dtype)
+        usual = problem.with_extra(name, dtype=dtype)
+        if name == "c" or tensor.ndim == 1:
+            return usual.with_extra(name, dtype=dtype, stacked=usual.extras[name].stacked or tensor.ndim > 2)
+        return problem.with_extra(name, dtype=dtype, per=_lines(tensor) or "column", stacked=tensor.ndim > 2)
+    side = row.shaped_like
+    if side in SIDES and _is_per_block(operands, side, tensor):
+        block: Any = {f"block_{side}": block_of(operands, side)}
+        return replace(problem, **block).with_extra(name, dtype=name_of(tensor.dtype), stacked=tensor.ndim > 2)
+    if tensor.size == 1 and not tensor.imag.any():
+        return problem.with_number(name, float(tensor.real.flat[0]))
+    return problem.with_extra(
+        name, dtype=name_of(tensor.dtype), per=_lines(tensor) or "tensor", stacked=tensor.ndim > 2
+    )
+
+
+def _is_per_block(operands: Operands, side: Side, companion: Array) -> bool:
+    """Either nothing else fits it, or the caller gave a block that does, and so has a kernel that expects one."""
+    matrix, own = operands.tensors()[side].shape[-2:], (1, 1, *companion.shape)[-2:]
+    if any(count not in (1, extent) for count, extent in zip(own, matrix, strict=True)):
+        return True
+    block = operands.settings().get(f"block_{side}")
+    return block is not None and companion.ndim > 1 and own == tuple(map(count_blocks, matrix, block))
+
+
+def _lines(tensor: Array) -> Per | None:
+    """What a tensor that broadcasts has one value for; None if it has one for all."""
+    rows, columns = (1, 1, *tensor.shape)[-2:]
+    if rows == 1:
+        return None if columns == 1 else "column"
+    return "row" if columns == 1 else "element"
+
+
+def _holds(dtype: str, tensor: Array) -> bool:
+    if tensor.dtype.kind == "c" and FORMATS[dtype].kind != "c":
+        return False
+    with np.errstate(all="ignore"):
+        again = tensor.astype(FORMATS[dtype]).astype(np.complex128)
+    return np.array_equal(again, tensor.astype(np.complex128), equal_nan=True)
+
+
+def describe_problem(problem: Problem, sources: Mapping[str, Document]) -> Document:
+    """A case's `problem` and data, without what is the default."""
+    fields: Document = {name: getattr(problem, name) for name in ("m", "n", "k", "batch", "dtype", "b_dtype")}
+    fields["out_dtype"] = None if problem.out_dtype == usual_output(problem.dtype) else problem.out_dtype
+    fields["shared_b"] = problem.shared_b or None
+    fields["sparsity"] = "2:4" if problem.two_of_four else None
+    fields |= {GROUP_ENDS: problem.group_ends, "groups_cut": problem.groups_cut} | problem.numbers | problem.settings()
+    document: Document = {"problem": {name: value for name, value in fields.items() if value is not None}}
+    for name, source in sources.items():
+        form, usual = (
+            (problem.storage_of(name), Storage())
+            if name in SIDES
+            else (problem.extras[name], problem.usual_extra(name))
+        )
+        document[name] = source | {key: value for key, value in asdict(form).items() if value != getattr(usual, key)}
+    return document
+
+
+def store(folder: Path, stem: str, tensors: Mapping[str, Array]) -> dict[str, Document]:
+    """Saves the tensors, and returns how a case in `folder` names each."""
+    name = f"{stem}-{inputs_sha256({key: identity(x) for key, x in tensors.items()})[:8]}.safetensors"
+    save_tensors(folder / name, tensors)
+    return {key: {"file": name, "tensor": key} for key in tensors}
+
+
+def save_product(
+    path: Path,
+    title: str,
+    problem: Problem,
+    operands: Operands,
+    outputs: Mapping[str, Array],
+    implementations: Mapping[str, Document],
+    subject: str | None = None,
+    allow: Collection[str] | None = None,
+    fields: Mapping[str, Any] | None = None,
+) -> Path:
+    """A case of these very tensors, with `outputs` attached, and any further `fields`.
+
+    `subject` is the implementation that is wrong.
+    """
+    inputs = {name: _fitted(problem, operands, name) for name in problem.tensor_names if name != GROUP_ENDS}
+    attached = {
+        name: {"backend": "attached"}
+        | promise(allow)
+        | store(path.parent, name, {"out": out.reshape(problem.out_shape)})["out"]
+        for name, out in outputs.items()
+    }
+    document = {"title": title[:300]} | describe_problem(problem, store(path.parent, "inputs", inputs))
+    document["implementations"] = attached | dict(implementations)
+    if subject:
+        document["symptom"] = {"of": subject}
+    return write_case(path, document | dict(fields or {}))
+
+
+def describe_backend(backend: Backend, folder: Path) -> Document:
+    """As a case in that folder gives it, without an `m` or `n` of its own."""
+    options = backend.model_dump(mode="json", exclude_unset=True, exclude={"m", "n"}, by_alias=True)
+    files = {name: os.path.relpath(value, folder.absolute()) for name, value in backend if isinstance(value, Path)}
+    return {"backend": backend.backend} | options | files
+
+
+def _fitted(problem: Problem, operands: Operands, name: str) -> Array:
+    """An operand in the shape and the format that the problem gives it."""
+    tensor, shape = operands.tensors()[name], problem.shape_of(name)
+    if tensor.size == 1:
+        tensor = tensor.reshape(())
+    elif name not in SIDES and problem.extras[name].per == "block":
+        # Along one axis it may have a value for each line, where another tensor of that side has one for each block.
+        block = getattr(problem, f"block_{OPERANDS[name].shaped_like}")
+        tensor = np.atleast_2d(tensor)
+        for axis in (-2, -1):
+            if tensor.shape[axis] not in (1, shape[axis]):
+                raise InputError(f"a case takes a `{name}` with one value per block of {block[0]} x {block[1]}")
+    leading = shape[:-2] if problem.groups_cut else output_shape(operands)[:-2]
+    spread = np.broadcast_to(tensor, (*leading, *shape[-2:]) if len(shape) == 3 else shape)
+    return spread.reshape(shape).astype(FORMATS[problem.format_of(name)], copy=False)
+
+
+def promise(allow: Collection[str] | None) -> Document:
+    """`allow`, as an option of an implementation."""
+    return {} if allow is None else {"permitted": list(allow)}
+
+
+def case_path(folder: Path) -> Path:
+    """A case is named by its file, and this one takes its folder's name."""
+    return folder / f"{folder.resolve().name}.yaml"
+
+
+def write_case(path: Path, document: Document) -> Path:
+    """Returns where it went: NAME-2.yaml, say, if another case has the name."""
+    document = json.loads(json.dumps({"version": VERSION} | document))  # YAML would write shared parts as anchors
+    case_from(document, path)
+    text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True).encode()
+    names = (path if number == 1 else path.with_stem(f"{path.stem}-{number}") for number in count(1))
+    free = next(name for name in names if not name.exists() or name.read_bytes() == text)
+    atomic.write_bytes(free, text)
+    return free

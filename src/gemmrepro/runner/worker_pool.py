@@ -1,0 +1,170 @@
+"""The workers of one run. They take the GPU one job at a time, so that timings do not disturb each other."""
+
+import errno
+import math
+import re
+import shutil
+import subprocess
+import threading
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import CancelledError
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemmrepro.errors import InputError
+from gemmrepro.operation.files import load_tensor
+from gemmrepro.operation.formats import FORMATS, Array, name_of
+from gemmrepro.operation.problem import Problem
+from gemmrepro.runner.inputs import Tensors
+from gemmrepro.runner.jobs import Implementation, JobList
+from gemmrepro.runner.launch import Launch, Unavailable
+from gemmrepro.runner.orphans import CleanupProcess
+from gemmrepro.runner.request import request
+from gemmrepro.runner.worker import Reply, Worker
+from gemmrepro.simulation.replay import replay
+
+Launches = Mapping[str, Launch | Unavailable]
+
+GIVE_UP_AFTER = 20  # failures in a row: a worker that cannot start must not cost a start for every point
+
+
+class Unimportable(InputError):
+    """A user's code cannot be loaded. A run records that, and any search stops at it."""
+
+
+class WorkerPool:
+    def __init__(self, jobs: JobList, launches: Launches, scratch: Path, timeout: float) -> None:
+        self._jobs, self._launches, self._scratch, self._timeout = jobs, launches, scratch, timeout
+        self._workers: dict[tuple[Any, ...], Worker] = {}
+        self._libraries: dict[tuple[str, str], dict[str, dict[str, str]]] = {}
+        self._packages: dict[str, set[str]] = {}
+        self._unimportable: dict[str, Reply] = {}  # by the job's digest
+        self._failures = Counter[str]()
+        self._lock, self._closed = threading.Lock(), False
+        self._cleanup = CleanupProcess('rm -rf -- "$1"', scratch)
+
+    def obstacle(self, implementation: Implementation) -> Reply | None:
+        launch = self._launches.get(implementation.program)
+        if isinstance(launch, Unavailable):
+            return self._private(vars(launch))
+        if self._failures[implementation.digest] >= GIVE_UP_AFTER:
+            return {"status": "not-run", "reason": f"given up after {GIVE_UP_AFTER} failures in a row"}
+        return self._unimportable.get(implementation.digest)
+
+    def compute(
+        self, job: Implementation, problem: Problem, tensors: Tensors, timed: int
+    ) -> tuple[Reply, Array | None]:
+        if self._jobs.programs[job.program].kind == "builtin":
+            reply, out = self._builtin(job, problem, tensors)
+        else:
+            reply, out = self._in_worker(job, problem, tensors, timed)
+        return reply, None if out is None else _cleared_outside_groups(out, problem)
+
+    def _in_worker(
+        self, job: Implementation, problem: Problem, tensors: Tensors, timed: int
+    ) -> tuple[Reply, Array | None]:
+        path = self._scratch / uuid.uuid4().hex
+        fields = job.options | request(problem, tensors, self._scratch) | {"out": str(path), "timed": str(timed)}
+        reply = self._ask(job, fields)
+        if reply.get("unimportable"):
+            self._unimportable[job.digest] = self._private(reply)
+            raise Unimportable(f"{job.name}: {reply['reason']}")
+        dtype = FORMATS[problem.out_dtype]
+        size = math.prod(problem.out_shape) * dtype.itemsize
+        if reply["status"] == "failed" and shutil.disk_usage(self._scratch).free < size:
+            # No fault of the implementation, and so no row: the next run must try again.
+            raise OSError(errno.ENOSPC, "No space left on device; free some, or set TMPDIR", str(self._scratch.parent))
+        out = np.fromfile(path, dtype).reshape(problem.out_shape) if reply["status"] == "ok" else None
+        path.unlink(missing_ok=True)
+        return self._private(reply), out
+
+    def provenance(self) -> dict[str, dict[str, Any]]:
+        """What each implementation really loaded, hashed where the worker saw it."""
+        hashes: dict[str, str] = {}
+        workers: dict[str, dict[str, Any]] = {}
+        for (name, program), loaded in sorted(self._libraries.items()):
+            launch = self._launch(program)
+            if paths := sorted({library["path"] for library in loaded.values() if "path" in library} - hashes.keys()):
+                sums = subprocess.run([*launch.wrapper, "sha256sum", "-z", "--", *paths], capture_output=True).stdout
+                hashes |= {line[66:]: line[:64] for line in sums.decode().split("\0") if line}
+            worker = workers.setdefault(name, {"program": program, "container": launch.container, "libraries": {}})
+            if self._packages[name]:
+                worker["packages"] = sorted(self._packages[name])
+            for library, facts in loaded.items():
+                sha256 = {"sha256": hashes[facts["path"]]} if facts.get("path") in hashes else {}
+                worker["libraries"][library] = {"version": facts.get("version", "")} | sha256
+        return workers
+
+    def allow_for_loading(self) -> None:
+        """For a job that may load another library into a worker. cuSPARSELt was seen to take half a minute."""
+        for worker in self._workers.values():
+            worker.allow_for_loading()
+
+    def versions(self, name: str) -> dict[str, str]:
+        """Of the libraries that this implementation's workers have loaded."""
+        loaded = (each for (owner, _), each in self._libraries.items() if owner == name)
+        return {library: facts.get("version", "") for each in loaded for library, facts in sorted(each.items())}
+
+    def close(self) -> None:
+        self._closed = True
+        for worker in list(self._workers.values()):
+            worker.stop()  # frees the lock, if a job hangs
+        with self._lock:
+            for worker in self._workers.values():
+                worker.close()
+        self._cleanup.cancel()
+
+    def _launch(self, program: str) -> Launch:
+        launch = self._launches[program]
+        assert isinstance(launch, Launch)
+        return launch
+
+    def _ask(self, job: Implementation, fields: dict[str, str]) -> Reply:
+        key = (job.program, *sorted(job.env.items()))
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            if key not in self._workers:
+                self._workers[key] = Worker(self._launch(job.program), job.env, self._timeout)
+            reply = self._workers[key].ask(fields)
+            if reply["status"] == "failed" and not reply.get("goes_on"):
+                self._workers.pop(key).close()
+            self._failures[job.digest] = self._failures[job.digest] + 1 if reply["status"] == "failed" else 0
+            packages = {name: {"version": version} for name, version in reply.pop("packages", {}).items()}
+            self._packages.setdefault(job.name, set()).update(packages)
+            # What a library says of itself is the more exact, as in torch's 2.7.1+cu126.
+            loaded = self._libraries.get((job.name, job.program), {})
+            self._libraries[job.name, job.program] = packages | loaded | reply.pop("libraries", {})
+            return reply
+
+    def _builtin(self, job: Implementation, problem: Problem, tensors: Tensors) -> tuple[Reply, Array | None]:
+        try:
+            if job.backend == "model":
+                out = replay(tensors.operands(), job.options["plan"])
+            else:
+                out = load_tensor(Path(self._jobs.folder, job.options["file"]), job.options.get("tensor") or None)
+        except InputError as error:
+            return self._private({"status": "failed", "reason": str(error)}), None
+        got, wanted = (name_of(out.dtype), out.shape), (problem.out_dtype, problem.out_shape)
+        if got != wanted:
+            return {"status": "failed", "reason": f"the output is {got}, but the problem's is {wanted}"}, None
+        return {"status": "ok", "device": job.backend}, out
+
+    def _private(self, reply: Reply) -> Reply:
+        """Messages go into runs, which get shared: keep only the last part of each path."""
+        return reply | {
+            key: re.sub(r"(?<![\w.:/])(/[^/\s'\"]+)+/", "", reply[key]) for key in ("reason", "log") if key in reply
+        }
+
+
+def _cleared_outside_groups(out: Array, problem: Problem) -> Array:
+    """Lines past the last group are never written, by design. What was in memory must not count as a result."""
+    if problem.group_ends is None or problem.groups_cut == "k":
+        return out
+    cleared, end = np.array(out), problem.group_ends[-1]
+    cleared[np.s_[end:] if problem.groups_cut == "m" else np.s_[:, end:]] = 0
+    return cleared

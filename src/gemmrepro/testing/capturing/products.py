@@ -1,0 +1,154 @@
+"""One captured product: its verdict, and its case if it is suspect."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemmrepro.backends.torch import Torch
+from gemmrepro.cases.saving import Document, problem_of, save_product, storage_of
+from gemmrepro.errors import InputError
+from gemmrepro.judge.judgement import HEALTHY, Judgement, Reason, Replay
+from gemmrepro.judge.screen import judge_briefly
+from gemmrepro.judge.verdict import judge
+from gemmrepro.operation.formats import FORMATS, Array, name_of
+from gemmrepro.operation.operands import SIDES, Operands
+from gemmrepro.operation.problem import Problem
+from gemmrepro.operation.pytorch import in_place, to_array, unless_device_is_full
+from gemmrepro.simulation.architectures import STEPS
+from gemmrepro.simulation.plan import parse
+from gemmrepro.simulation.steps import Narrow
+from gemmrepro.testing.capturing.calls import Call, right_matrix
+from gemmrepro.testing.checking.advice import noted
+from gemmrepro.testing.checking.given import DESCRIPTIONS
+from gemmrepro.testing.checking.product import fit_output, operands_of
+
+
+@dataclass(frozen=True)
+class Captured:
+    module: str  # its name in the outermost module that was called; empty outside any
+    call: str  # the operator, or the class of a module that has a product of its own
+    shape: tuple[int, ...]  # batches, if any, then m, n and k
+    dtype: str
+    settings: dict[str, Any]
+    judgement: Judgement
+    permitted: bool | None  # False if a narrow step was found that the settings forbade
+    case: Path | None = None
+    backward: bool = False  # it computes a gradient of that module
+
+    @property
+    def suspect(self) -> bool:
+        return self.judgement.verdict in ("defect", "inconclusive") or self.permitted is False
+
+    def __str__(self) -> str:
+        verdict = "forbidden reduced precision" if self.permitted is False else self.judgement.verdict
+        place = spell_place(self.module, self.backward)
+        head = f"{place}, {self.call} {' x '.join(map(str, self.shape))} {self.dtype}: {verdict}"
+        return f"{head}\n  {self.judgement.cause}" + (f"\n  Wrote {self.case}" if self.case else "")
+
+
+def spell_place(module: str, backward: bool = False) -> str:
+    name = module or "(no module)"
+    return f"{name} (backward)" if backward else name
+
+
+def captured(call: Call, judgement: Judgement, shape: tuple[int, ...], dtype: str) -> Captured:
+    permitted = judgement.permitted if judgement.verdict in HEALTHY else None
+    place = call.place
+    return Captured(place.module, call.name, shape, dtype, call.settings, judgement, permitted, None, place.backward)
+
+
+def judge_call(call: Call, folder: Path | None) -> Captured:
+    """A suspect is written as a case in the folder, if there is one."""
+    operands, out = arrays_of(call, in_place)
+    judgement = _judge_as_far_as_needed(call, operands, out)
+    if not call.declared:
+        judgement = as_a_guess(judgement, call.name)
+    found = captured(call, judgement, (*out.shape, operands.a.shape[-1]), name_of(operands.a.dtype))
+    if folder is None or not found.suspect:
+        return found
+    try:
+        return replace(found, case=_save(call, folder))
+    except InputError as error:
+        return replace(found, judgement=noted(judgement, [Reason("no-case", {"problem": str(error)})], "python"))
+
+
+def _judge_as_far_as_needed(call: Call, operands: Operands, out: Array) -> Judgement:
+    """Most outputs pass where they are. The search for a plan costs the most, and only a doubtful one needs it."""
+    allowed = allowed_steps(call, operands, out)
+    with unless_device_is_full():
+        brief = judge_briefly(operands, out, allowed)
+        if brief and brief.permitted is not False:
+            return brief
+    judgement = judge(*arrays_of(call), search=False, allow=allowed)
+    return judgement if judgement.verdict == "rounding" else judge_fully(call)
+
+
+def judge_fully(call: Call) -> Judgement:
+    """On the CPU, and with the search for a plan."""
+    operands, out = arrays_of(call)
+    return judge(operands, out, allow=allowed_steps(call, operands, out))
+
+
+def telling_replay(judgement: Judgement, device: str) -> Replay | None:
+    """A 16-bit output hides most of its sums' last bits, so a plan for tensor cores can fit a CPU's by chance."""
+    if judgement.replay and device == "cpu" and parse(judgement.replay.plan).step in STEPS:
+        return None
+    return judgement.replay
+
+
+def as_a_guess(judgement: Judgement, module_class: str) -> Judgement:
+    """A module may be meant to compute something else, which explains any error but lost or repeated terms."""
+    if judgement.verdict != "defect" or "k" in judgement.where:
+        return judgement
+    undecided = Judgement("inconclusive", "", judgement.errors, basis=judgement.basis)
+    return noted(undecided, [Reason("not-linear", {"module": module_class})], "python")
+
+
+def arrays_of(call: Call, convert: Callable[[Any], Array] = to_array) -> tuple[Operands, Array]:
+    tensors = {role: convert(x) for role, x in call.given.items() if role not in DESCRIPTIONS}
+    operands = operands_of(tensors, {name: x for name, x in call.given.items() if name in DESCRIPTIONS})
+    return operands, fit_output(operands, convert(call.out))
+
+
+def allowed_steps(call: Call, operands: Operands, out: Array) -> list[Narrow] | None:
+    """A module that is declared to stand in for `F.linear` is held to its promises on any device."""
+    if not call.declared:
+        return None
+    backend = Torch(**call.settings | ({"device": "cuda"} if call.own_kernel else {}))
+    # A problem looks at the values of its other terms, but only at the shapes of the two matrices.
+    terms = {name: np.asarray(x) for name, x in operands.tensors().items() if name not in SIDES}
+    allowed = backend.permitted(problem_of(operands.having(terms), name_of(out.dtype)))
+    return None if allowed is None else sorted(allowed)
+
+
+def problem_as_called(call: Call, operands: Operands, out: Array) -> Problem:
+    # How packed tensors lay in memory says nothing of the unpacked ones that a case holds.
+    is_packed = "packing" in call.given or operands.b.dtype == FORMATS["e2m1"]
+    a, b = (operands.a, operands.b) if is_packed else (call.given["a"], right_matrix(call.given))
+    return problem_of(operands, name_of(out.dtype), storage_of(a), storage_of(b))
+
+
+def stock_implementation(settings: dict[str, Any]) -> Document:
+    return {"backend": "torch"} | Torch(**settings).model_dump(mode="json", exclude_defaults=True)
+
+
+def case_file(folder: Path, call: Call) -> Path:
+    name = re.sub(r"[^A-Za-z0-9]+", "-", f"{call.place.module} {call.name}")
+    return folder / f"{name[-100:].strip('-')}.yaml"
+
+
+def _save(call: Call, folder: Path) -> Path:
+    operands, out = arrays_of(call)
+    return save_product(
+        case_file(folder, call),
+        f"{call.name} in {call.place.module or 'a model'}, as captured",
+        problem_as_called(call, operands, out),
+        operands,
+        {"captured": out},
+        {"torch": stock_implementation(call.settings)},
+        "captured" if call.own_kernel else "torch",
+    )
