@@ -4,10 +4,12 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from gemmrepro.errors import InputError
+from gemmrepro.errors import InputError, missing_dependency
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.judge.snapshots import MOST_ON_DEVICE, private_copy
 from gemmrepro.operation.formats import Array
@@ -82,8 +84,6 @@ def assert_correct(
     examined = examined.on_host()
     message = describe(examined)
     if save_case is not None:
-        from gemmrepro.cases.failures import save_failure  # the case model is slow to import
-
         # A case holds the unpacked operands under our names, so it can only call a function that takes those.
         takes_operands = examined.is_as_held and operands.keys() <= {*OPERAND_NAMES, *DESCRIPTIONS}
         function = out if callable(out) and takes_operands else None
@@ -91,7 +91,7 @@ def assert_correct(
             function = None
         a, b = (a, b) if takes_operands else (examined.operands.a, examined.operands.b)
         try:
-            message += f"\nWrote {save_failure(Path(save_case), examined, a, b, function, steps)}"
+            message += f"\nWrote {_case_writers().save_failure(Path(save_case), examined, a, b, function, steps)}"
         except (InputError, OSError) as error:
             message += f"\nNo case was written: {error}"
     raise AssertionError(message)
@@ -112,7 +112,8 @@ def capture(save_cases: str | Path | None = None, *, linear: Iterable[type] = ()
     """
     from gemmrepro.testing.capturing.recorder import Recorder  # imports torch
 
-    return Recorder(None if save_cases is None else Path(save_cases), tuple(linear), calls)
+    save_case = None if save_cases is None else partial(_save_draft, Path(save_cases))
+    return Recorder(save_case, tuple(linear), calls)
 
 
 def compare(
@@ -126,7 +127,7 @@ def compare(
     """
     from gemmrepro.testing.capturing.comparing.runs import compare_runs  # imports torch
 
-    return compare_runs(left, right, samples, tuple(linear))
+    return compare_runs(left, right, samples, tuple(linear), _save_draft)
 
 
 def batch_invariance(
@@ -168,11 +169,6 @@ def hunt(
     """
     from gemmrepro.hunting.function import hunt_function  # imports torch
 
-    def write_case(*arguments: Any) -> Path:
-        from gemmrepro.cases.failures import save_fault  # the case model is slow to import
-
-        return save_fault(*arguments)
-
     return hunt_function(
         kernel,
         {"dtype": dtype, **keywords},
@@ -184,8 +180,25 @@ def hunt(
         only=only,
         progress=progress,
         save_case=save_case,
-        write_case=write_case,
+        write_case=_save_fault,
     )
+
+
+def _case_writers() -> ModuleType:
+    """Imported only when a case is written: the case model is slow to import, and a light install cannot import it."""
+    try:
+        from gemmrepro.cases import failures
+    except ModuleNotFoundError as error:
+        raise missing_dependency("writing a case", error) from None
+    return failures
+
+
+def _save_draft(*arguments: Any) -> Path:
+    return Path(_case_writers().save_draft(*arguments))
+
+
+def _save_fault(*arguments: Any) -> Path:
+    return Path(_case_writers().save_fault(*arguments))
 
 
 def _examine(

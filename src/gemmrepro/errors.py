@@ -11,3 +11,10 @@ def require_version(source: object, found: object, *known: object) -> None:
         raise InputError(
             f"{source}: format version {found!r:.20}, but this release reads {versions}; upgrade gemmrepro"
         )
+
+
+def missing_dependency(task: str, error: ModuleNotFoundError) -> InputError:
+    """For a light install, which is one made with pip's `--no-deps`."""
+    return InputError(
+        f"{task} needs the package {error.name}, which is not installed. Install gemmrepro again without `--no-deps`"
+    )

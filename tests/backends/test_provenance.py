@@ -1,9 +1,21 @@
 """Reading cuBLASLt's log and CUPTI's symbols."""
 
-from gemmrepro.backends.workers.provenance import demangle, parse_trace
+import sys
+from importlib import import_module
+
+import pytest
+
+from gemmrepro.testing.capturing import kernel_names
+from gemmrepro.testing.capturing.kernel_names import demangle
 
 
-def test_a_split_is_read_with_its_scheme():
+@pytest.fixture
+def parse_trace(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kernel_names", kernel_names)  # a worker has that file beside it
+    return import_module("gemmrepro.backends.workers.provenance").parse_trace
+
+
+def test_a_split_is_read_with_its_scheme(parse_trace):
     algorithm = (
         "algoId=21 tile=MATMUL_TILE_32x32 stages=MATMUL_STAGES_128x1 reductionScheme=REDUCTION_SCHEME_OUTPUT_TYPE"
     )
@@ -17,7 +29,7 @@ def test_a_split_is_read_with_its_scheme():
     }
 
 
-def test_what_the_log_does_not_say_is_left_out():
+def test_what_the_log_does_not_say_is_left_out(parse_trace):
     assert parse_trace("algo=[algoId=13]") == {"id": 13, "split_k": 1, "reduction": "none"}
     assert "split_k" not in parse_trace("algo=[algoId=43 numSplitsK=-1]")
 

@@ -16,12 +16,13 @@ from wide_cases import WIDE, gptq_case, write_case
 from gemmrepro import assert_correct
 from gemmrepro.backends import BACKENDS
 from gemmrepro.cases.case import case_from, load_case
-from gemmrepro.cases.saving import problem_of, save_product
+from gemmrepro.cases.saving import save_product
 from gemmrepro.errors import InputError
 from gemmrepro.judge.exact import exact
 from gemmrepro.operation.files import save_tensors
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.operands import Operands
+from gemmrepro.operation.tensor_problem import problem_of
 from gemmrepro.runner.inputs import Inputs
 from gemmrepro.runner.jobs import JobList
 from gemmrepro.toolkits.project import shipped

@@ -3,12 +3,13 @@ from random import Random
 import numpy as np
 import pytest
 
-from gemmrepro.backends.torch_limits import CALLS, FP8
+from gemmrepro.backends.torch_limits import CALLS
 from gemmrepro.cases.case import load_case
 from gemmrepro.experiments.stock import stock_targets
 from gemmrepro.hunting.drawing import draw
 from gemmrepro.hunting.expected import expected_output
 from gemmrepro.judge.exact import exact
+from gemmrepro.testing.promises import TORCH_FP8
 
 TARGETS = stock_targets()
 
@@ -42,5 +43,5 @@ def test_every_torch_call_is_searched():
 def test_no_search_can_draw_a_call_that_hangs_a_hopper_gpu():
     for target in TARGETS:
         choices = target.space.choices
-        assert not (set(choices["dtype"]) & set(FP8) and any(choices.get("c", ())))
+        assert not (set(choices["dtype"]) & set(TORCH_FP8) and any(choices.get("c", ())))
         assert not (target.backend.backend == "cublaslt" and any(choices.get("group_ends", ())))

@@ -5,20 +5,11 @@ from typing import Literal
 from pydantic import Field
 
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
-from gemmrepro.backends.limits import (
-    COMPLEX_FORMATS,
-    GEMM_FORMATS,
-    SINGLE,
-    beyond,
-    complex_scalars,
-    narrow_steps,
-    uses_tf32,
-    with_emulation,
-    wrong_accumulator,
-)
+from gemmrepro.backends.limits import COMPLEX_FORMATS, GEMM_FORMATS, beyond, complex_scalars, wrong_accumulator
 from gemmrepro.backends.options import Accumulator, Size, fields
 from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.steps import Narrow
+from gemmrepro.testing.promises import SINGLE, narrow_steps, uses_tf32, with_emulation
 
 
 class Cublas(CudaBackend):

@@ -7,20 +7,12 @@ from pydantic import Field, model_validator
 from gemmrepro.backends.cublaslt_names import STAGES, TILES, Stages, Tile
 from gemmrepro.backends.cublaslt_scales import SCALE_TENSORS, has_scale_tensors, wrong_scale_tensors
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
-from gemmrepro.backends.limits import (
-    COMPLEX_FORMATS,
-    GEMM_FORMATS,
-    beyond,
-    complex_scalars,
-    narrow_steps,
-    uses_tf32,
-    with_emulation,
-    wrong_accumulator,
-)
+from gemmrepro.backends.limits import COMPLEX_FORMATS, GEMM_FORMATS, beyond, complex_scalars, wrong_accumulator
 from gemmrepro.backends.options import Accumulator, Size, Slices, fields
 from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.architectures import FP8
 from gemmrepro.simulation.steps import Narrow
+from gemmrepro.testing.promises import narrow_steps, uses_tf32, with_emulation
 
 Reduction = Literal["in-place", "compute-type", "output-type"]
 SCHEMES = {"in-place": 1, "compute-type": 2, "output-type": 4}  # cublasLtReductionScheme_t

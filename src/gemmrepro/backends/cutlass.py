@@ -7,13 +7,14 @@ from pydantic import BeforeValidator, Field, model_validator
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
 from gemmrepro.backends.cutlass_hopper_parameters import ACTIVATIONS, hopper_parameters
 from gemmrepro.backends.cutlass_parameters import parameters
-from gemmrepro.backends.limits import GEMM_FORMATS, beyond, narrow_steps, wrong_accumulator
+from gemmrepro.backends.limits import GEMM_FORMATS, beyond, wrong_accumulator
 from gemmrepro.backends.options import Accumulator, Slices, fields
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 from gemmrepro.simulation.architectures import FP8
 from gemmrepro.simulation.steps import Narrow
+from gemmrepro.testing.promises import narrow_steps
 
 Extent = Annotated[int, Field(ge=1, le=512)]
 Shape = tuple[Extent, Extent, Extent]

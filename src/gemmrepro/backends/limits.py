@@ -1,15 +1,11 @@
-"""What a call can be asked for, and what its settings promise."""
+"""What a call can be asked for."""
 
 from collections.abc import Mapping
 
 from gemmrepro.operation.problem import Problem
-from gemmrepro.simulation.architectures import FP8
-from gemmrepro.simulation.steps import Narrow
 
 Formats = Mapping[str, tuple[str, ...]]
 
-HALF = ("fp16", "bf16")
-SINGLE = ("fp32", "complex64")
 
 # Input format: output formats, from the table under cublasGemmEx in the cuBLAS manual.
 GEMM_FORMATS = {
@@ -47,33 +43,3 @@ def wrong_accumulator(accumulator: str | None, problem: Problem) -> str | None:
     if accumulator == "fp32" and problem.out_dtype in ("fp64", "complex128", "int32"):
         return f"there is no fp32 accumulator for {problem.out_dtype} outputs"
     return None
-
-
-def uses_tf32(asked: bool, env: Mapping[str, str]) -> bool:
-    """NVIDIA's libraries let this variable overrule the call: 0 forbids TF32, and other values promise nothing."""
-    return env["NVIDIA_TF32_OVERRIDE"] != "0" if "NVIDIA_TF32_OVERRIDE" in env else asked
-
-
-def with_emulation(steps: frozenset[Narrow], problem: Problem, env: Mapping[str, str]) -> frozenset[Narrow] | None:
-    """These variables let cuBLAS and cuBLASLt compute from narrower pieces of the inputs, whatever the call says."""
-    if problem.dtype in SINGLE and env.get("CUBLAS_EMULATE_SINGLE_PRECISION", "0") != "0":
-        return steps | {"split-inputs"}
-    if problem.dtype in ("fp64", "complex128") and env.get("CUBLAS_EMULATE_DOUBLE_PRECISION", "0") != "0":
-        return None  # in fixed point, which is none of our steps
-    return steps
-
-
-def narrow_steps(
-    problem: Problem, *, tf32: bool = False, partials: bool = False, accumulator: bool = False, bias: bool = False
-) -> frozenset[Narrow]:
-    """Of the steps that a call allows, those that exist for this problem."""
-    short = problem.out_dtype in HALF + FP8
-    steps: dict[Narrow, bool] = {
-        "tf32": tf32 and problem.dtype in SINGLE,
-        # No setting widens it: without fast accumulation, the short sum is only moved to fp32 more often.
-        "fp8-accumulator": problem.dtype in FP8,
-        "partials": (partials or accumulator) and short,
-        "accumulator": accumulator and short,
-        "bias": (bias or accumulator) and short and (problem.has_bias or problem.has_c),
-    }
-    return frozenset(step for step, allowed in steps.items() if allowed)

@@ -5,10 +5,11 @@ from typing import Literal
 from pydantic import Field
 
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
-from gemmrepro.backends.limits import beyond, narrow_steps
+from gemmrepro.backends.limits import beyond
 from gemmrepro.backends.options import Slices, fields
 from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.steps import Narrow
+from gemmrepro.testing.promises import narrow_steps
 
 
 class TiledSparse(CudaBackend):

@@ -8,12 +8,12 @@ from pydantic import AfterValidator, Field, model_validator
 from gemmrepro.backends import torch_limits
 from gemmrepro.backends.array_types import array_types
 from gemmrepro.backends.base import Backend
-from gemmrepro.backends.limits import narrow_steps, uses_tf32, with_emulation
 from gemmrepro.backends.options import PYTHON_HARNESS, sources
-from gemmrepro.backends.torch_limits import CALLS, FP8, default_call
+from gemmrepro.backends.torch_limits import CALLS, default_call
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 from gemmrepro.simulation.steps import Narrow
+from gemmrepro.testing.promises import torch_permits
 
 # The options that `set_flags` in workers/torch_calls.py takes.
 _FLAGS = {"tf32", "float32_matmul_precision", "reduced_precision_reduction", "split_k", "fp16_accumulation", "blas"}
@@ -75,26 +75,7 @@ class Torch(Backend):
         }
 
     def permitted(self, problem: Problem) -> frozenset[Narrow] | None:
-        call = CALLS[self.call or default_call(problem)]
-        is_single = problem.dtype in ("fp32", "complex64")
-        may_cast = is_single and self.float32_matmul_precision == "medium"
-        if not may_cast and (self.device == "cpu" or not call.has_flags):
-            return None  # the other flags speak of dense CUDA products only
-        steps = set(
-            narrow_steps(
-                problem,
-                partials=(self.reduced_precision_reduction and self.split_k) or problem.dtype in FP8,
-                accumulator=self.fp16_accumulation and problem.dtype == "fp16",
-                bias=True,  # PyTorch may add it in a second kernel, and no flag forbids that
-            )
-        )
-        if is_single and uses_tf32(self._asks_for_tf32(), self.env):
-            steps.add("tf32")
-        if may_cast:
-            steps.add("cast-inputs")
-        if call.dequantises:
-            steps.add("dequantised")
-        return frozenset(steps) if self.device == "cpu" else with_emulation(frozenset(steps), problem, self.env)
+        return torch_permits(problem, dict(self))
 
     def known_cause(self, narrow: list[Narrow]) -> str:
         if "partials" not in narrow or self.reduced_precision_reduction:
@@ -103,11 +84,6 @@ class Torch(Backend):
             "PyTorch's flag for reduced-precision reduction does not reach every call: it misses batched products on "
             "classic cuBLAS, and missed cuBLASLt before pull request 153095."
         )
-
-    def _asks_for_tf32(self) -> bool:
-        """The variable sets only the precision that a process starts with."""
-        usual = "high" if self.env.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1" else "highest"
-        return self.tf32 or (self.float32_matmul_precision or usual) != "highest"
 
     def unsupported(self, problem: Problem) -> str | None:
         return torch_limits.unsupported(self.call or default_call(problem), problem, self.device)

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from gemmrepro.backends.limits import HALF, Formats, beyond
+from gemmrepro.backends.limits import Formats, beyond
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.problem import Problem
-
-FP8 = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
+from gemmrepro.testing.promises import HALF, INTEGER_WEIGHTS, TORCH_FP8
 
 
 class TorchCall(NamedTuple):
@@ -17,8 +16,6 @@ class TorchCall(NamedTuple):
     takes: tuple[str, ...] = ()  # of `Problem.parts`
     options: tuple[str, ...] = ()  # those of the backend's that the function takes
     obstacle: Callable[[Problem, str], str | None] = lambda problem, device: None  # whatever else rules it out
-    has_flags: bool = True  # the precision flags speak of it
-    dequantises: bool = False
 
 
 def _linear(problem: Problem, device: str) -> str | None:
@@ -35,7 +32,7 @@ def _activation(problem: Problem, device: str) -> str | None:
 
 
 def _scaled(problem: Problem, device: str) -> str | None:
-    if problem.format_of("b") not in FP8:
+    if problem.format_of("b") not in TORCH_FP8:
         return "takes an fp8 `b`"
     scales = [problem.extras.get(name) for name in ("scale_a", "scale_b")]
     if any(scale and scale.dtype != "fp32" for scale in scales):
@@ -84,7 +81,7 @@ _COMPLEX = {name: (name,) for name in ("complex64", "complex128")}
 _INTEGERS = {name: (name,) for name in ("int8", "uint8", "int16", "int32", "int64")}
 _WIDENING = _FLOATS | _COMPLEX | {name: (name, "fp32") for name in HALF}
 _UP_TO_FP32 = {name: (name,) for name in ("fp32", *HALF)}
-_FROM_FP8 = {name: (*HALF, "fp32", name) for name in FP8}
+_FROM_FP8 = {name: (*HALF, "fp32", name) for name in TORCH_FP8}
 
 _ADDED = ("alpha", "c", "bias")
 _GROUPS = ("groups along m", "groups along n", "groups along k")
@@ -110,19 +107,15 @@ CALLS = {
         _UP_TO_FP32,
         ("mixed formats", "scale_b per column"),
         obstacle=_int8_weight,
-        dequantises=True,
     ),
     "_weight_int4pack_mm": TorchCall(
         "call_weight_int4pack_mm",
         _UP_TO_FP32,
         ("mixed formats", "zero_b", "scale_b per block", "shift_b per block"),
         obstacle=_int4_weight,
-        dequantises=True,
     ),
-    "semi-structured": TorchCall(
-        "call_semi_structured", {name: (name,) for name in HALF}, obstacle=_semi_structured, has_flags=False
-    ),
-    "sparse-addmm": TorchCall("call_sparse_addmm", _FLOATS, ("alpha", "c"), ("sparse_layout",), has_flags=False),
+    "semi-structured": TorchCall("call_semi_structured", {name: (name,) for name in HALF}, obstacle=_semi_structured),
+    "sparse-addmm": TorchCall("call_sparse_addmm", _FLOATS, ("alpha", "c"), ("sparse_layout",)),
 }
 
 
@@ -130,9 +123,9 @@ def default_call(problem: Problem) -> str:
     """The plainest call that fits."""
     if problem.groups_cut:
         return "grouped_mm"
-    if problem.dtype in FP8:
+    if problem.dtype in TORCH_FP8:
         return "scaled_mm" if problem.block_b else "_scaled_mm"
-    if problem.b_dtype in ("int4", "uint4", "int8"):
+    if problem.b_dtype in INTEGER_WEIGHTS:
         return "_weight_int8pack_mm" if problem.b_dtype == "int8" else "_weight_int4pack_mm"
     if (problem.dtype, problem.out_dtype) == ("int8", "int32"):
         return "_int_mm"

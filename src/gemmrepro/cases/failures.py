@@ -1,20 +1,25 @@
-"""The cases that `check`, a failed `assert_correct` and a hunt write."""
+"""The cases that `check`, a failed `assert_correct`, a capture, a comparison and a hunt write."""
 
 import inspect
 import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from gemmrepro.backends.torch import Torch
 from gemmrepro.cases.calls import problem_of_call
-from gemmrepro.cases.saving import Document, case_path, problem_of, promise, save_product, storage_of
+from gemmrepro.cases.saving import Document, case_path, promise, save_product
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.found import Fault
 from gemmrepro.hunting.inputs import operands_of
 from gemmrepro.operation.formats import name_of
 from gemmrepro.operation.operands import spell_shape
+from gemmrepro.operation.tensor_problem import problem_of, storage_of
 from gemmrepro.testing.checking.examine import Examined
+
+if TYPE_CHECKING:
+    from gemmrepro.testing.capturing.drafts import CaseDraft  # imports torch
 
 _FRAMEWORKS = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jax": "jax", "jaxlib": "jax"}
 _INTERMITTENT_REPEATS = 100
@@ -77,6 +82,16 @@ def save_fault(
     title = f"{name if code else 'A product'} fails at {spell_shape(call.shape)}"
     fields = fault_fields(name, fault.kind)
     return save_product(case_path(folder), title, problem, operands, outputs, implementations, None, allow, fields)
+
+
+def save_draft(folder: Path, draft: "CaseDraft") -> Path:
+    """A product that `capture` suspects, or the first that differs in `compare`."""
+    implementations = {
+        name: {"backend": "torch"} | Torch(**options).model_dump(mode="json", exclude_defaults=True)
+        for name, options in draft.torch_calls.items()
+    }
+    path = folder / f"{draft.name}.yaml"
+    return save_product(path, draft.title, draft.problem, draft.operands, draft.outputs, implementations, draft.subject)
 
 
 def fault_fields(implementation: str, kind: str) -> Document:

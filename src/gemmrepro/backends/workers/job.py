@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import kernel_names
 import provenance
 from serving import (
     HUNTING,
@@ -25,7 +26,7 @@ from serving import (
 GUARD_SIZE, GUARD_BYTE, NAN_BYTE = 1 << 20, 0xA5, 0xFF
 
 # Listing them takes longer than a small product, so a hunt does it once.
-mapped_libraries = cache(provenance.mapped) if HUNTING else provenance.mapped
+mapped_libraries = cache(kernel_names.mapped) if HUNTING else kernel_names.mapped
 
 
 @contextmanager

@@ -9,45 +9,25 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-DRIVER_API = 1  # CUPTI_CB_DOMAIN_DRIVER_API
-# cuLaunchKernel, cuLaunchCooperativeKernel and cuLaunchKernelEx, each with its _ptsz twin.
-LAUNCHES = (307, 442, 477, 478, 652, 653)
+from kernel_names import DRIVER_API, LAUNCHES, ON_ENTRY, CallbackData, demangle
+
 SCHEMES = {"": "none", "INPLACE": "in-place", "COMPUTE_TYPE": "compute-type", "OUTPUT_TYPE": "output-type"}
-LONGEST_NAME = 240
 
 symbols: dict[bytes, None] = {}
 traces: list[str] = []
 
 
-class CallbackData(ctypes.Structure):
-    _fields_ = (
-        ("site", ctypes.c_int),
-        ("function", ctypes.c_char_p),
-        ("parameters", ctypes.c_void_p),
-        ("result", ctypes.c_void_p),
-        ("symbol", ctypes.c_char_p),
-    )
-
-
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, ctypes.POINTER(CallbackData))  # type: ignore[untyped-decorator]
 def on_launch(user: int, domain: int, callback: int, data: Any) -> None:
-    if domain == DRIVER_API and data.contents.site == 0 and data.contents.symbol:
+    if domain == DRIVER_API and data.contents.site == ON_ENTRY and data.contents.symbol:
         symbols[data.contents.symbol] = None
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)  # type: ignore[untyped-decorator]
 def on_log(level: int, function: bytes, message: bytes) -> None:
     traces.append(message.decode())
-
-
-def mapped() -> dict[str, str]:
-    """The paths of the loaded libraries that matter here, by name."""
-    pattern = r"(/.*/lib(cublas|cublasLt|cusparse|cusparseLt|cupti)(?:-\w+)?\.so[.\d]*)$"
-    lines = [line for line in Path("/proc/self/maps").read_text(errors="replace").splitlines() if "/libcu" in line]
-    return {match[2]: match[1] for line in lines if (match := re.search(pattern, line))}
 
 
 @cache
@@ -84,14 +64,6 @@ def listen(paths: dict[str, str], on: bool) -> None:
             subscription[0].cuptiEnableCallback(on, subscription[1], DRIVER_API, callback)
     if "cublasLt" in paths:
         logger(paths["cublasLt"]).cublasLtLoggerSetLevel(2 if on else 0)
-
-
-@cache
-def demangle(symbol: bytes) -> str:
-    function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-    function.restype = ctypes.c_char_p
-    name = function(symbol, None, None, None) if symbol.startswith(b"_Z") else None
-    return (name or symbol).decode()[:LONGEST_NAME]
 
 
 def parse_trace(trace: str) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from gemmrepro.cases.saving import storage_of
 from gemmrepro.judge.judgement import Judgement, reason
 from gemmrepro.judge.quiet import is_quiet
 from gemmrepro.judge.residual import Residual
@@ -22,6 +21,7 @@ from gemmrepro.operation import pytorch
 from gemmrepro.operation.operands import Operands
 from gemmrepro.operation.problem import Storage
 from gemmrepro.operation.product import Product
+from gemmrepro.operation.tensor_problem import storage_of
 from gemmrepro.testing.capturing.calls import Call, shape_of
 from gemmrepro.testing.capturing.products import Captured, allowed_steps, arrays_of, captured
 

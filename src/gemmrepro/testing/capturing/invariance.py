@@ -17,7 +17,7 @@ from gemmrepro.testing.capturing.flags import cublas_variables, settings
 from gemmrepro.testing.capturing.hashes import row_hashes
 from gemmrepro.testing.capturing.kernels import KernelLog
 from gemmrepro.testing.capturing.operators import Arguments
-from gemmrepro.testing.capturing.products import judge_fully, telling_replay
+from gemmrepro.testing.capturing.products import credible_replay, judge_fully
 from gemmrepro.testing.capturing.remedies import remedies_for
 
 Range = tuple[int, int]  # the first and the last M
@@ -71,7 +71,7 @@ class Invariance:
         for group in self.groups[:_MOST_GROUPS]:
             judgement = group.judgement
             lines.append(f"M = {_spell(group.ranges)}: {judgement.verdict}, mean error {judgement.errors.mean_abs:.3g}")
-            replay = telling_replay(judgement, self._device) if judgement.verdict == "rounding" else None
+            replay = credible_replay(judgement, self._device) if judgement.verdict == "rounding" else None
             lines.append(f"  {replay.description}" if replay else f"  {judgement.cause}")
             if group.kernels:
                 lines.append(f"  At M = {group.sizes[0]} it ran {spell_kernels(group.kernels)}.")

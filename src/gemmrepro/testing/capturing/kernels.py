@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from gemmrepro.backends.workers.provenance import DRIVER_API, LAUNCHES, CallbackData, demangle, mapped
+from gemmrepro.testing.capturing.kernel_names import DRIVER_API, LAUNCHES, ON_ENTRY, CallbackData, demangle, mapped
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, ctypes.POINTER(CallbackData))
-_ON_ENTRY = 0
 
 
 class KernelLog:
@@ -40,5 +39,5 @@ class KernelLog:
             cupti.cuptiUnsubscribe(subscriber)
 
     def _on_launch(self, user: int, domain: int, callback: int, data: Any) -> None:
-        if domain == DRIVER_API and data.contents.site == _ON_ENTRY and data.contents.symbol:
+        if domain == DRIVER_API and data.contents.site == ON_ENTRY and data.contents.symbol:
             self._symbols[data.contents.symbol] = None

@@ -1,6 +1,5 @@
 """One captured product: its verdict, and its case if it is suspect."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from gemmrepro.backends.torch import Torch
-from gemmrepro.cases.saving import Document, problem_of, save_product, storage_of
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import HEALTHY, Judgement, Reason, Replay
 from gemmrepro.judge.screen import judge_briefly
 from gemmrepro.judge.verdict import judge
-from gemmrepro.operation.formats import FORMATS, Array, name_of
+from gemmrepro.operation.formats import Array, name_of
 from gemmrepro.operation.operands import SIDES, Operands
-from gemmrepro.operation.problem import Problem
 from gemmrepro.operation.pytorch import in_place, to_array, unless_device_is_full
+from gemmrepro.operation.tensor_problem import problem_of
 from gemmrepro.simulation.architectures import STEPS
 from gemmrepro.simulation.plan import parse
 from gemmrepro.simulation.steps import Narrow
-from gemmrepro.testing.capturing.calls import Call, right_matrix
+from gemmrepro.testing.capturing.calls import Call
+from gemmrepro.testing.capturing.drafts import CaseDraft, case_name, problem_as_called
 from gemmrepro.testing.checking.advice import noted
 from gemmrepro.testing.checking.given import DESCRIPTIONS
 from gemmrepro.testing.checking.product import fit_output, operands_of
+from gemmrepro.testing.promises import torch_permits
 
 
 @dataclass(frozen=True)
@@ -61,17 +60,17 @@ def captured(call: Call, judgement: Judgement, shape: tuple[int, ...], dtype: st
     return Captured(place.module, call.name, shape, dtype, call.settings, judgement, permitted, None, place.backward)
 
 
-def judge_call(call: Call, folder: Path | None) -> Captured:
-    """A suspect is written as a case in the folder, if there is one."""
+def judge_call(call: Call, save: Callable[[CaseDraft], Path] | None) -> Captured:
+    """With `save`, a suspect is written as a case."""
     operands, out = arrays_of(call, in_place)
     judgement = _judge_as_far_as_needed(call, operands, out)
     if not call.declared:
         judgement = as_a_guess(judgement, call.name)
     found = captured(call, judgement, (*out.shape, operands.a.shape[-1]), name_of(operands.a.dtype))
-    if folder is None or not found.suspect:
+    if save is None or not found.suspect:
         return found
     try:
-        return replace(found, case=_save(call, folder))
+        return replace(found, case=save(_draft(call)))
     except InputError as error:
         return replace(found, judgement=noted(judgement, [Reason("no-case", {"problem": str(error)})], "python"))
 
@@ -93,7 +92,7 @@ def judge_fully(call: Call) -> Judgement:
     return judge(operands, out, allow=allowed_steps(call, operands, out))
 
 
-def telling_replay(judgement: Judgement, device: str) -> Replay | None:
+def credible_replay(judgement: Judgement, device: str) -> Replay | None:
     """A 16-bit output hides most of its sums' last bits, so a plan for tensor cores can fit a CPU's by chance."""
     if judgement.replay and device == "cpu" and parse(judgement.replay.plan).step in STEPS:
         return None
@@ -118,37 +117,21 @@ def allowed_steps(call: Call, operands: Operands, out: Array) -> list[Narrow] | 
     """A module that is declared to stand in for `F.linear` is held to its promises on any device."""
     if not call.declared:
         return None
-    backend = Torch(**call.settings | ({"device": "cuda"} if call.own_kernel else {}))
+    settings = call.settings | {"device": "cuda"} if call.own_kernel else call.settings
     # A problem looks at the values of its other terms, but only at the shapes of the two matrices.
     terms = {name: np.asarray(x) for name, x in operands.tensors().items() if name not in SIDES}
-    allowed = backend.permitted(problem_of(operands.having(terms), name_of(out.dtype)))
+    allowed = torch_permits(problem_of(operands.having(terms), name_of(out.dtype)), settings)
     return None if allowed is None else sorted(allowed)
 
 
-def problem_as_called(call: Call, operands: Operands, out: Array) -> Problem:
-    # How packed tensors lay in memory says nothing of the unpacked ones that a case holds.
-    is_packed = "packing" in call.given or operands.b.dtype == FORMATS["e2m1"]
-    a, b = (operands.a, operands.b) if is_packed else (call.given["a"], right_matrix(call.given))
-    return problem_of(operands, name_of(out.dtype), storage_of(a), storage_of(b))
-
-
-def stock_implementation(settings: dict[str, Any]) -> Document:
-    return {"backend": "torch"} | Torch(**settings).model_dump(mode="json", exclude_defaults=True)
-
-
-def case_file(folder: Path, call: Call) -> Path:
-    name = re.sub(r"[^A-Za-z0-9]+", "-", f"{call.place.module} {call.name}")
-    return folder / f"{name[-100:].strip('-')}.yaml"
-
-
-def _save(call: Call, folder: Path) -> Path:
+def _draft(call: Call) -> CaseDraft:
     operands, out = arrays_of(call)
-    return save_product(
-        case_file(folder, call),
-        f"{call.name} in {call.place.module or 'a model'}, as captured",
-        problem_as_called(call, operands, out),
-        operands,
-        {"captured": out},
-        {"torch": stock_implementation(call.settings)},
-        "captured" if call.own_kernel else "torch",
+    return CaseDraft(
+        name=case_name(call),
+        title=f"{call.name} in {call.place.module or 'a model'}, as captured",
+        problem=problem_as_called(call, operands, out),
+        operands=operands,
+        outputs={"captured": out},
+        torch_calls={"torch": call.settings},
+        subject="captured" if call.own_kernel else "torch",
     )

@@ -2,15 +2,16 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gemmrepro.cases.saving import storage_of
 from gemmrepro.errors import InputError
+from gemmrepro.operation.tensor_problem import storage_of
 from gemmrepro.testing.capturing.backlog import Backlog
 from gemmrepro.testing.capturing.calls import Call, Run, Step, right_matrix
+from gemmrepro.testing.capturing.drafts import CaseDraft
 from gemmrepro.testing.capturing.products import Captured, judge_call
 from gemmrepro.testing.capturing.saved import this_machine, write_run
 from gemmrepro.testing.capturing.watcher import Watcher
@@ -20,10 +21,10 @@ MOST_STEPS = 100_000
 
 
 class Recorder(Watcher):  # type: ignore[no-untyped-call]
-    def __init__(self, folder: Path | None, linear: tuple[type, ...], calls: int) -> None:
+    def __init__(self, save_case: Callable[[CaseDraft], Path] | None, linear: tuple[type, ...], calls: int) -> None:
         super().__init__(linear)
         self.not_judged = Counter[str]()  # reason: calls
-        self._folder, self._calls = folder, calls
+        self._save_case, self._calls = save_case, calls
         self._seen = Counter[Hashable]()
         self._backlog = Backlog(self._finish)
         self._numbers = itertools.count()  # of the calls to judge
@@ -79,7 +80,7 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
 
     def _finish(self, number: int, call: Call, passed: Captured | None) -> None:
         try:
-            self._judged[number] = passed or judge_call(call, self._folder)
+            self._judged[number] = passed or judge_call(call, self._save_case)
         except InputError as error:
             self.not_judged[f"{call.name}: {error}"] += 1
 

@@ -6,10 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from pydantic import TypeAdapter, ValidationError
 
 from gemmrepro import atomic
-from gemmrepro.errors import InputError, require_version
+from gemmrepro.errors import InputError, missing_dependency, require_version
 from gemmrepro.testing.capturing.calls import Run
 
 FORMAT, VERSION = "gemmrepro-capture", 1
@@ -32,6 +31,10 @@ def write_run(path: Path, run: Run) -> None:
 
 
 def read_run(path: Path) -> Run:
+    try:
+        from pydantic import TypeAdapter, ValidationError  # the rest of `capture` works without it
+    except ModuleNotFoundError as error:
+        raise missing_dependency("reading a saved capture", error) from None
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise InputError(f"{path}: it has more than 1 GiB, which no saved capture has")

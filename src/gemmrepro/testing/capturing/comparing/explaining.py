@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from gemmrepro.cases.saving import Document, save_product
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import HEALTHY, Judgement
 from gemmrepro.simulation.plan import parse
@@ -17,15 +16,13 @@ from gemmrepro.testing.capturing.calls import Call, Step
 from gemmrepro.testing.capturing.comparing.difference import First
 from gemmrepro.testing.capturing.comparing.overlap import Aligner, Overlap, Side, distance, side_of
 from gemmrepro.testing.capturing.comparing.tape import Kept, Store, as_it_lay
+from gemmrepro.testing.capturing.drafts import CaseDraft, WriteDraft, case_name, problem_as_called
 from gemmrepro.testing.capturing.operators import Arguments
 from gemmrepro.testing.capturing.products import (
     arrays_of,
     as_a_guess,
-    case_file,
+    credible_replay,
     judge_fully,
-    problem_as_called,
-    stock_implementation,
-    telling_replay,
 )
 from gemmrepro.testing.capturing.remedies import remedies_for
 
@@ -43,7 +40,7 @@ class LoadedPair:
         sides = [side_of(_with_broadcast_b(*each)) for each in zip(self._loaded, self._kept, strict=True)]
         self.overlap = aligner.overlap(sides[0], sides[1], enough)
 
-    def explained(self, first: First, left: Step, right: Step) -> First:
+    def explained(self, first: First, left: Step, right: Step, write_draft: WriteDraft) -> First:
         calls = self._common_calls()
         first = replace(
             first,
@@ -58,7 +55,8 @@ class LoadedPair:
         first = replace(first, left=left.judgement, right=right.judgement, changes=changes)
         if not first.same_inputs:
             return first
-        return replace(first, tried=self._try_settings(), _write_case=partial(_write_case, calls, (left, right)))
+        write_case = partial(_write_case, write_draft, calls, (left, right))
+        return replace(first, tried=self._try_settings(), _write_case=write_case)
 
     def _common_calls(self) -> list[Call]:
         """On the CPU, and without the further rows where they can be left out."""
@@ -156,7 +154,7 @@ def _facts(step: Step, with_plan: bool) -> dict[str, Any]:
         facts["kernels"] = step.kernels
     if step.judgement and step.judgement.verdict in HEALTHY:
         facts["narrow steps"] = list(step.judgement.narrow)
-    if with_plan and step.judgement and (replay := telling_replay(step.judgement, step.settings["device"])):
+    if with_plan and step.judgement and (replay := credible_replay(step.judgement, step.settings["device"])):
         # Few differing elements may not tell a split of K from another order of additions. Each is then named.
         by_parts: dict[int, str] = {}
         for plan in (replay.plan, *replay.alternatives):
@@ -167,7 +165,7 @@ def _facts(step: Step, with_plan: bool) -> dict[str, Any]:
     return facts
 
 
-def _write_case(calls: Sequence[Call], steps: Sequence[Step], folder: Path) -> Path:
+def _write_case(write_draft: WriteDraft, calls: Sequence[Call], steps: Sequence[Step], folder: Path) -> Path:
     (operands, left), (others, right) = map(arrays_of, calls)
     if (left.dtype, operands.a.dtype, operands.b.dtype) != (right.dtype, others.a.dtype, others.b.dtype):
         raise InputError("a case has one set of formats, and these two products had different ones")
@@ -180,12 +178,15 @@ def _write_case(calls: Sequence[Call], steps: Sequence[Step], folder: Path) -> P
     }
     title = f"{calls[0].name} in {calls[0].place.module or 'a model'} differs between two runs"
     problem = problem_as_called(calls[0], operands, left)
-    return save_product(case_file(folder, calls[0]), title, problem, operands, {"left": left, "right": right}, again)
+    outputs = {"left": left, "right": right}
+    return write_draft(folder, CaseDraft(case_name(calls[0]), title, problem, operands, outputs, again))
 
 
-def _repeating(call: Call, step: Step, common_shape: tuple[int, ...]) -> Document:
+def _repeating(call: Call, step: Step, common_shape: tuple[int, ...]) -> dict[str, Any]:
     """A case pads an implementation's operands with zeros to its own m and n, so the library meets the run's shape."""
-    implementation = stock_implementation(call.settings | ({"call": "linear"} if call.is_module else {}))
+    implementation = dict(call.settings)
+    if call.is_module:
+        implementation["call"] = "linear"
     *rows, n, _ = step.shape
     m = math.prod(rows) if len(common_shape) == 2 else rows[-1]
     for name, size, common in zip("mn", (m, n), common_shape[-2:], strict=True):

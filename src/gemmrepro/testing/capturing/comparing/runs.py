@@ -21,6 +21,7 @@ from gemmrepro.testing.capturing.comparing.explaining import LoadedPair, changes
 from gemmrepro.testing.capturing.comparing.overlap import CLOSE, Aligner, Side
 from gemmrepro.testing.capturing.comparing.pairing import Pair, pair_steps
 from gemmrepro.testing.capturing.comparing.tape import Store, Tape
+from gemmrepro.testing.capturing.drafts import WriteDraft
 from gemmrepro.testing.capturing.products import spell_place
 from gemmrepro.testing.capturing.recorder import Recorder
 from gemmrepro.testing.capturing.saved import read_run
@@ -28,12 +29,14 @@ from gemmrepro.testing.capturing.saved import read_run
 Source = Callable[[], Any] | Recorder | str | os.PathLike[str]
 
 
-def compare_runs(left: Source, right: Source, samples: Iterable[int] | None, linear: tuple[type, ...]) -> Difference:
+def compare_runs(
+    left: Source, right: Source, samples: Iterable[int] | None, linear: tuple[type, ...], write_draft: WriteDraft
+) -> Difference:
     for source in (left, right):
         if not callable(source) and not isinstance(source, Recorder | str | os.PathLike):
             raise TypeError(f"give a function of no arguments, a capture or its file, not a {type(source).__name__}")
     if callable(left) and callable(right):
-        difference = _compare_functions(left, right, _checked(samples), linear)
+        difference = _compare_functions(left, right, _checked(samples), linear, write_draft)
     elif samples is not None:
         raise InputError("`samples` needs two functions, since a capture keeps one hash for a whole batch")
     elif callable(left):
@@ -58,18 +61,22 @@ def _checked(samples: Any) -> list[int] | None:
 
 
 def _compare_functions(
-    left: Callable[[], Any], right: Callable[[], Any], samples: list[int] | None, linear: tuple[type, ...]
+    left: Callable[[], Any],
+    right: Callable[[], Any],
+    samples: list[int] | None,
+    linear: tuple[type, ...],
+    write_draft: WriteDraft,
 ) -> Difference:
     with tempfile.TemporaryFile() as file:
         store = Store(file)
         tapes = Tape(store, linear), Tape(store, linear)
         runs = tapes[0].record(left), tapes[1].record(right)
         with unobserved():
-            return _compare_tensors(runs, tapes, store, samples)
+            return _compare_tensors(runs, tapes, store, samples, write_draft)
 
 
 def _compare_tensors(
-    runs: tuple[Run, Run], tapes: tuple[Tape, Tape], store: Store, samples: list[int] | None
+    runs: tuple[Run, Run], tapes: tuple[Tape, Tape], store: Store, samples: list[int] | None, write_draft: WriteDraft
 ) -> Difference:
     pairs, aligner = pair_steps(runs[0].steps, runs[1].steps), Aligner(samples)
     first, growth = None, []
@@ -81,7 +88,7 @@ def _compare_tensors(
         pair = LoadedPair(store, tapes[0].calls[i], tapes[1].calls[j], aligner, enough=CLOSE if first else 0)
         growth.append(Gap(left.place.module, pair.overlap.distance("out")))
         if first is None and growth[-1].relative:
-            first = pair.explained(_first(runs, pairs, position), left, right)
+            first = pair.explained(_first(runs, pairs, position), left, right, write_draft)
     if samples and not aligner.samples_fit:
         raise InputError(f"`samples` is {samples!r:.40}, but no product of the larger run has such a batch")
     return _difference(runs, pairs, first, growth, _same_results(tapes, store, samples))
