@@ -13,9 +13,8 @@ from backends.bench import backend
 from backends.problems import ROW, plain
 from pydantic import ValidationError
 
-from gemmrepro.backends import BACKENDS
-from gemmrepro.backends.cuda_source import CudaBackend, in_one_text
-from gemmrepro.backends.options import WORKERS
+from gemmrepro.backends import BACKENDS, cublaslt
+from gemmrepro.backends.cuda_source import CUDA_HARNESS, CudaBackend, in_one_text
 from gemmrepro.cases.case import case_from
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.operands import OPERANDS, SETTINGS
@@ -46,15 +45,17 @@ def test_a_part_is_kept_only_where_it_is_used():
 def test_every_part_is_named_after_something_that_a_call_can_use():
     options = {option for kind in CUDA_BACKENDS.values() for option in kind.model_fields}
     known = {*FORMATS, *OPERANDS, *SETTINGS, *CUDA_BACKENDS, *options, "batch", "named", "forced", "worker"}
-    for file in WORKERS.glob("*.cuh"):
+    for file in CUDA_HARNESS.parents[1].rglob("*.cuh"):
         starts = re.findall(r"(?m)^ *//: if (.+)$", text := file.read_text())
         assert len(starts) == len(re.findall(r"(?m)^ *//: end$", text)), file.name
         assert {name for start in starts for name in start.split(" or ")} <= known, file.name
 
 
 def test_a_users_file_can_name_every_format_and_the_first_ones_keep_their_numbers():
-    declared = re.search(r"enum class Format \{(.+?)\};", in_one_text(["call.cuh"], {"named"}), re.DOTALL)[1]
-    spelled = re.search(r"format_names = \{(.+?)\};", (WORKERS / "request.cuh").read_text(), re.DOTALL)[1]
+    declared = re.search(
+        r"enum class Format \{(.+?)\};", in_one_text([CUDA_HARNESS / "call.cuh"], {"named"}), re.DOTALL
+    )[1]
+    spelled = re.search(r"format_names = \{(.+?)\};", (CUDA_HARNESS / "request.cuh").read_text(), re.DOTALL)[1]
     names = re.findall(r"\w+", declared)
     assert names == re.findall(r"\w+", spelled)
     assert sorted(names) == sorted(FORMATS)
@@ -81,7 +82,8 @@ extern "C" int lay_out(int mode, int outer, int inner, const int32_t* given, int
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_scales_are_padded_and_tiled_as_cublaslt_wants(tmp_path):
-    command = ["g++", "-std=c++17", "-shared", "-fPIC", f"-I{WORKERS}", "-xc++", "-", "-o", "layouts.so"]
+    folder = Path(cublaslt.__file__).parent
+    command = ["g++", "-std=c++17", "-shared", "-fPIC", f"-I{folder}", "-xc++", "-", "-o", "layouts.so"]
     subprocess.run(command, input=SHIM, text=True, check=True, cwd=tmp_path)
     lay_out = ctypes.CDLL(tmp_path / "layouts.so").lay_out
     for mode, reference in LAYOUTS.items():

@@ -12,7 +12,7 @@ from gemmrepro.testing.capturing.kernel_names import demangle
 @pytest.fixture
 def parse_trace(monkeypatch):
     monkeypatch.setitem(sys.modules, "kernel_names", kernel_names)  # a worker has that file beside it
-    return import_module("gemmrepro.backends.workers.provenance").parse_trace
+    return import_module("gemmrepro.backends.harness.python.provenance").parse_trace
 
 
 def test_a_split_is_read_with_its_scheme(parse_trace):

@@ -8,8 +8,8 @@ import pytest
 from backends.torch_problems import CPU_CALLS, GPU_CALLS
 from wide_cases import WIDE, write_case
 
-from gemmrepro.backends.options import WORKERS
-from gemmrepro.backends.torch_limits import CALLS, default_call
+from gemmrepro.backends.torch import CALLS_SOURCE
+from gemmrepro.backends.torch.limits import CALLS, default_call
 from gemmrepro.cases.case import case_from, load_case
 from gemmrepro.cases.saving import describe_problem
 from gemmrepro.evidence.reproducer.source import write
@@ -99,7 +99,7 @@ def test_a_reproducer_quotes_the_workers_call_and_no_other():
     case = torch_case(*GPU_CALLS["blocks-padded"], "cuda")
     series, point = next(case.jobs.points())
     text = write(case, Trial(series, point, series.implementations, crash=True)).text
-    functions = (WORKERS / "torch_calls.py").read_text().split("\n\n\n")
+    functions = CALLS_SOURCE.read_text().split("\n\n\n")
     quoted = [function.split("(")[0] for function in functions if function.startswith("def ") and function in text]
     names = ["set_flags", "with_strides", "block_scales", "padded_block_scales", "call_scaled_mm"]
     assert quoted == [f"def {name}" for name in names]

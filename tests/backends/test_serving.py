@@ -6,7 +6,7 @@ import pytest
 from backends.bench import backend
 from backends.problems import plain
 
-from gemmrepro.backends.options import WORKERS
+from gemmrepro.backends.python_source import PYTHON_HARNESS
 from gemmrepro.operation.problem import Storage
 from gemmrepro.runner.launch import Launch
 from gemmrepro.runner.worker import Worker
@@ -27,7 +27,7 @@ serve_in_forks(run)
 
 
 def test_a_failed_job_costs_only_the_forked_server():
-    worker = Worker(Launch([sys.executable, "-c", FORKING], env={"PYTHONPATH": str(WORKERS)}), {}, 20)
+    worker = Worker(Launch([sys.executable, "-c", FORKING], env={"PYTHONPATH": str(PYTHON_HARNESS)}), {}, 20)
     first, failed, second, aborted = (worker.ask({"do": what}) for what in ("work", "fail", "work", "abort"))
     worker.close()
     assert (failed["status"], failed["goes_on"], failed["server"]) == ("failed", True, first["server"])

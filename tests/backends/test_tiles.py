@@ -3,12 +3,13 @@
 import ctypes
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 from backends import flash_llm
 
-from gemmrepro.backends.options import WORKERS
+from gemmrepro.backends import tiled_sparse
 
 SHIM = """
 #include "tiles.h"
@@ -27,7 +28,8 @@ def pack(tmp_path_factory):
     if not shutil.which("g++"):
         pytest.skip("needs g++")
     library = tmp_path_factory.mktemp("tiles") / "tiles.so"
-    command = ["g++", "-O2", "-shared", "-fPIC", f"-I{WORKERS}", "-xc++", "-", "-o", library]
+    folder = Path(tiled_sparse.__file__).parent
+    command = ["g++", "-O2", "-shared", "-fPIC", f"-I{folder}", "-xc++", "-", "-o", library]
     subprocess.run(command, input=SHIM, text=True, check=True)
 
     def lists(a, storage):

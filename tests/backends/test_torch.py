@@ -10,7 +10,7 @@ from backends.bench import backend, operands
 from backends.problems import BATCHES, BIASED, LAYOUTS, SCALED, SHAPES, plain
 from backends.torch_problems import CPU_CALLS, GPU_CALLS
 
-from gemmrepro.backends.options import WORKERS
+from gemmrepro.backends.torch import CALLS_SOURCE
 from gemmrepro.runner.machine import probe
 
 torch = pytest.importorskip("torch")
@@ -77,7 +77,9 @@ def test_what_the_settings_permit(options, problem, steps):
 def test_the_variable_that_asks_for_tf32_is_not_undone():
     code = "import torch_calls; torch_calls.set_flags('cpu'); print(torch_calls.torch.backends.cuda.matmul.allow_tf32)"
     env = os.environ | {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"}
-    done = subprocess.run([sys.executable, "-B", "-c", code], cwd=WORKERS, env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", code], cwd=CALLS_SOURCE.parent, env=env, capture_output=True, text=True
+    )
     assert done.stdout == "True\n"
 
 
@@ -95,7 +97,7 @@ def test_a_call_that_torch_declines_is_unsupported_in_its_own_words(bench):
 
 
 def test_no_flag_is_left_over_from_the_last_job(monkeypatch):
-    monkeypatch.syspath_prepend(WORKERS)
+    monkeypatch.syspath_prepend(CALLS_SOURCE.parent)
     from torch_calls import set_flags
 
     def flags():

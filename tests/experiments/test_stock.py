@@ -3,7 +3,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from gemmrepro.backends.torch_limits import CALLS
+from gemmrepro.backends.torch.limits import CALLS
 from gemmrepro.cases.case import load_case
 from gemmrepro.experiments.stock import stock_targets
 from gemmrepro.hunting.drawing import draw

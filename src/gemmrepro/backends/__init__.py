@@ -8,12 +8,12 @@ from gemmrepro.backends.base import Backend
 from gemmrepro.backends.builtin import Attached, Model
 from gemmrepro.backends.cublas import Cublas
 from gemmrepro.backends.cublaslt import CublasLt
+from gemmrepro.backends.cuda import Cuda
 from gemmrepro.backends.cusparse import Cusparse
 from gemmrepro.backends.cutlass import Cutlass
 from gemmrepro.backends.python import Python
 from gemmrepro.backends.tiled_sparse import TiledSparse
 from gemmrepro.backends.torch import Torch
-from gemmrepro.backends.user_code import Cuda
 
 __all__ = ["BACKENDS", "AnyBackend", "Backend"]
 

@@ -1,6 +1,6 @@
 """The source of a CUDA backend's call, from which both its worker and its reproducers are made.
 
-The worker compiles the files of `workers/` as they are. A reproducer holds them in one text. To keep that short, it
+The worker compiles the backend's files and the harness as they are. A reproducer holds them in one text. To keep that short, it
 leaves out each part from `//: if NAME or NAME` to `//: end` whose names its calls do not use. `names_used` lists them.
 """
 
@@ -8,12 +8,14 @@ import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from gemmrepro.backends.base import Backend
-from gemmrepro.backends.options import WORKERS
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
+
+CUDA_HARNESS = Path(__file__).parent / "harness" / "cuda"
 
 _OWN_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 # One file closes a namespace, and the next, after its first comment, opens it again.
@@ -27,7 +29,7 @@ Target = Literal["any", "native", "own-instructions", "hopper"]
 
 @dataclass(frozen=True)
 class CudaCall:
-    file: str  # in workers/
+    file: Path  # in the backend's folder
     prepare: str  # the function in it that takes a job and returns the call to make
     libraries: list[str] = field(default_factory=list)  # to link, as in -l
     parameters: list[str] = field(default_factory=list)  # if `prepare` is a template: the members of its argument
@@ -46,7 +48,9 @@ class CudaBackend(Backend):
 
     def program(self, problem: Problem) -> Program:
         call = self.call(problem)
-        headers = [call.file, "blas_log.cuh", "harness.cuh"] if call.logs_algorithm else [call.file, "harness.cuh"]
+        headers = [call.file, CUDA_HARNESS / "harness.cuh"]
+        if call.logs_algorithm:
+            headers.insert(1, CUDA_HARNESS / "blas_log.cuh")
         files = {"main.cu": _worker(call, headers)} | _with_includes(headers) | call.user_code
         return Program(self.backend, "cuda", files, [*call.libraries, "cupti"], cutlass=call.cutlass)
 
@@ -68,19 +72,19 @@ def has_own_field(problem: Problem, tensor: str) -> bool:
     return tensor in ("a", "b")
 
 
-def in_one_text(files: Iterable[str], used: Collection[str]) -> str:
-    """These files of `workers/` and those that they include, without the parts that are not used."""
+def in_one_text(files: Iterable[Path], used: Collection[str]) -> str:
+    """These files and those that they include, without the parts that are not used."""
     includes: dict[str, None] = {}  # in order, since not all of CUTLASS's headers stand alone
-    seen: set[str] = set()
+    seen: set[Path] = set()
     texts: list[str] = []
 
-    def add(file: str) -> None:
+    def add(file: Path) -> None:
         seen.add(file)
         lines = []
-        for line in _used_lines(_read(file), used):
+        for line in _used_lines(file.read_text(encoding="utf-8"), used):
             if own := _OWN_INCLUDE.fullmatch(line):
-                if own[1] not in seen:
-                    add(own[1])
+                if (included := _included(file, own[1])) not in seen:
+                    add(included)
             elif line.startswith("#include <"):
                 includes[line] = None
             elif line != "#pragma once":
@@ -106,8 +110,8 @@ def _used_lines(text: str, used: Collection[str]) -> Iterator[str]:
             yield line
 
 
-def _worker(call: CudaCall, headers: list[str]) -> str:
-    lines = [f'#include "{name}"' for name in headers]
+def _worker(call: CudaCall, headers: list[Path]) -> str:
+    lines = [f'#include "{header.name}"' for header in headers]
     arguments = [call.prepare]
     if call.parameters:
         lines += ["struct Parameters {", *call.parameters, "};"]
@@ -121,13 +125,16 @@ def _worker(call: CudaCall, headers: list[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _with_includes(names: Iterable[str]) -> dict[str, str]:
-    files: dict[str, str] = {}
-    for name in names:
-        files[name] = _read(name)
-        files |= _with_includes(_OWN_INCLUDE.findall(files[name]))
-    return files
+def _with_includes(files: Iterable[Path]) -> dict[str, str]:
+    """The text of each by its bare name, since a worker is compiled in one folder."""
+    texts: dict[str, str] = {}
+    for file in files:
+        texts[file.name] = file.read_text(encoding="utf-8")
+        texts |= _with_includes(_included(file, name) for name in _OWN_INCLUDE.findall(texts[file.name]))
+    return texts
 
 
-def _read(name: str) -> str:
-    return (WORKERS / name).read_text(encoding="utf-8")
+def _included(includer: Path, name: str) -> Path:
+    """A header is looked for beside the file that includes it, and then in the harness."""
+    beside = includer.with_name(name)
+    return beside if beside.exists() else CUDA_HARNESS / name

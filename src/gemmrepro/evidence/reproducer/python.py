@@ -7,9 +7,8 @@ from typing import Any
 
 from gemmrepro.backends import Backend
 from gemmrepro.backends.array_types import array_types
-from gemmrepro.backends.options import WORKERS
 from gemmrepro.backends.python import Python
-from gemmrepro.backends.torch import Torch
+from gemmrepro.backends.torch import CALLS_SOURCE, Torch
 from gemmrepro.evidence.reproducer.excerpt import excerpt
 from gemmrepro.evidence.reproducer.reference import reference
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
@@ -38,7 +37,7 @@ def prepare(backends: list[Backend], problem: Problem) -> tuple[str, list[str], 
         "futures": [line for source in sources for line in _FUTURE.findall(source)],
         "sources": [_FUTURE.sub("", source).strip() for source in sources],
         "neighbours": {name: text.splitlines(keepends=True) for name, text in neighbours.items()},
-        "torch_calls": excerpt(WORKERS / "torch_calls.py", "set_flags", *calls) if calls else "",
+        "torch_calls": excerpt(CALLS_SOURCE, "set_flags", *calls) if calls else "",
         "frameworks": sorted({getattr(backend, "framework", "torch") for backend in backends}),
         "formats": {row.name: row for row in TABLE},
         "numpy_types": {

@@ -1,5 +1,6 @@
 """Classic cuBLAS: `cublasGemmEx` and `cublasGemmStridedBatchedEx`."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
@@ -10,6 +11,8 @@ from gemmrepro.backends.options import Accumulator, Size, fields
 from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.steps import Narrow
 from gemmrepro.testing.promises import SINGLE, narrow_steps, uses_tf32, with_emulation
+
+_HERE = Path(__file__).parent
 
 
 class Cublas(CudaBackend):
@@ -26,7 +29,7 @@ class Cublas(CudaBackend):
     accumulator: Accumulator | None = Field(None, description="By default fp32, or the fp64 or int32 of the output.")
 
     def call(self, problem: Problem) -> CudaCall:
-        return CudaCall("cublas.cuh", "gemmrepro::cublas::prepare", ["cublas", "cublasLt"], logs_algorithm=True)
+        return CudaCall(_HERE / "cublas.cuh", "gemmrepro::cublas::prepare", ["cublas", "cublasLt"], logs_algorithm=True)
 
     def request(self) -> dict[str, str]:
         return fields(

@@ -1,5 +1,6 @@
 """Our own sparse tensor-core kernel, after the design of Flash-LLM (Xia et al., VLDB 2023)."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
@@ -10,6 +11,8 @@ from gemmrepro.backends.options import Slices, fields
 from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.steps import Narrow
 from gemmrepro.testing.promises import narrow_steps
+
+_HERE = Path(__file__).parent
 
 
 class TiledSparse(CudaBackend):
@@ -23,7 +26,7 @@ class TiledSparse(CudaBackend):
     split_k: Slices = Field(1, description="Slices of K, each rounded to fp16.")
 
     def call(self, problem: Problem) -> CudaCall:
-        return CudaCall("tiled_sparse.cuh", "gemmrepro::tiled_sparse::prepare", target="native")
+        return CudaCall(_HERE / "tiled_sparse.cuh", "gemmrepro::tiled_sparse::prepare", target="native")
 
     def request(self) -> dict[str, str]:
         return fields(storage=self.storage, staging=self.staging, split_k=self.split_k)

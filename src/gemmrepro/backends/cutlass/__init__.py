@@ -1,12 +1,13 @@
 """A CUTLASS kernel, generated from the case's parameters."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
-from gemmrepro.backends.cutlass_hopper_parameters import ACTIVATIONS, hopper_parameters
-from gemmrepro.backends.cutlass_parameters import parameters
+from gemmrepro.backends.cutlass.hopper_parameters import ACTIVATIONS, hopper_parameters
+from gemmrepro.backends.cutlass.parameters import parameters
 from gemmrepro.backends.limits import GEMM_FORMATS, beyond, wrong_accumulator
 from gemmrepro.backends.options import Accumulator, Slices, fields
 from gemmrepro.operation.formats import FORMATS
@@ -16,6 +17,7 @@ from gemmrepro.simulation.architectures import FP8
 from gemmrepro.simulation.steps import Narrow
 from gemmrepro.testing.promises import narrow_steps
 
+_HERE = Path(__file__).parent
 Extent = Annotated[int, Field(ge=1, le=512)]
 Shape = tuple[Extent, Extent, Extent]
 ClusterExtent = Literal[1, 2, 4]
@@ -100,14 +102,14 @@ class Cutlass(CudaBackend):
     def call(self, problem: Problem) -> CudaCall:
         if self.is_hopper:
             return CudaCall(
-                "cutlass_hopper.cuh",
+                _HERE / "cutlass_hopper.cuh",
                 "gemmrepro::cutlass_hopper::prepare",
                 parameters=hopper_parameters(self, problem),
                 cutlass=True,
                 target="hopper",
             )
         return CudaCall(
-            "cutlass.cuh",
+            _HERE / "cutlass.cuh",
             "gemmrepro::cutlass_gemm::prepare",
             parameters=parameters(self, problem),
             cutlass=True,

@@ -1,4 +1,4 @@
-"""The table of PyTorch's calls: what each can be asked for. workers/torch_calls.py makes them."""
+"""The table of PyTorch's calls: what each can be asked for. torch_calls.py makes them."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -11,7 +11,7 @@ from gemmrepro.testing.promises import HALF, INTEGER_WEIGHTS, TORCH_FP8
 
 
 class TorchCall(NamedTuple):
-    function: str  # in workers/torch_calls.py
+    function: str  # in torch_calls.py
     formats: Formats
     takes: tuple[str, ...] = ()  # of `Problem.parts`
     options: tuple[str, ...] = ()  # those of the backend's that the function takes
@@ -137,7 +137,7 @@ def default_call(problem: Problem) -> str:
     return "addmm" if used else "matmul"
 
 
-def unsupported(name: str, problem: Problem, device: str) -> str | None:
+def why_unsupported(name: str, problem: Problem, device: str) -> str | None:
     call = CALLS[name]
     if problem.has_bias and problem.has_c:
         return "no PyTorch product adds both c and a bias"

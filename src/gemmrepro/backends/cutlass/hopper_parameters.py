@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gemmrepro.backends.cutlass_parameters import element_types
+from gemmrepro.backends.cutlass.parameters import element_types
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.architectures import FP8

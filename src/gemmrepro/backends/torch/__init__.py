@@ -1,21 +1,23 @@
 """PyTorch's own products, with their precision flags."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from gemmrepro.backends import torch_limits
 from gemmrepro.backends.array_types import array_types
 from gemmrepro.backends.base import Backend
-from gemmrepro.backends.options import PYTHON_HARNESS, sources
-from gemmrepro.backends.torch_limits import CALLS, default_call
+from gemmrepro.backends.python_source import python_worker
+from gemmrepro.backends.torch.limits import CALLS, default_call, why_unsupported
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 from gemmrepro.simulation.steps import Narrow
 from gemmrepro.testing.promises import torch_permits
 
-# The options that `set_flags` in workers/torch_calls.py takes.
+_HERE = Path(__file__).parent
+CALLS_SOURCE = _HERE / "torch_calls.py"  # the worker imports it, and a reproducer quotes it
+# The options that `set_flags` in torch_calls.py takes.
 _FLAGS = {"tf32", "float32_matmul_precision", "reduced_precision_reduction", "split_k", "fp16_accumulation", "blas"}
 
 
@@ -56,7 +58,7 @@ class Torch(Backend):
         return self
 
     def program(self, problem: Problem) -> Program:
-        files = sources("torch_products.py", "torch_calls.py", *PYTHON_HARNESS)
+        files = python_worker(_HERE / "worker.py", CALLS_SOURCE)
         return Program("torch", "torch", files, needs_gpu=self.device == "cuda")
 
     def flags(self) -> dict[str, Any]:
@@ -86,4 +88,4 @@ class Torch(Backend):
         )
 
     def unsupported(self, problem: Problem) -> str | None:
-        return torch_limits.unsupported(self.call or default_call(problem), problem, self.device)
+        return why_unsupported(self.call or default_call(problem), problem, self.device)

@@ -2,16 +2,19 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, JsonValue, field_validator
 
 from gemmrepro.backends.array_types import array_types
-from gemmrepro.backends.options import PYTHON_HARNESS, fields, sources
+from gemmrepro.backends.options import fields
+from gemmrepro.backends.python_source import python_worker
 from gemmrepro.backends.user_code import Identifier, UserCode
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 
+_HERE = Path(__file__).parent
 DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 
 
@@ -40,7 +43,7 @@ class Python(UserCode):
         return {"numpy": "cpu", "cupy": "cuda"}.get(self.framework, self.device)
 
     def program(self, problem: Problem) -> Program:
-        files = sources("function.py", "numpy_arrays.py", *PYTHON_HARNESS)
+        files = python_worker(_HERE / "worker.py")
         files["user_code.py"] = self.source()
         files |= {f"beside/{name}": text for name, text in self.neighbours().items()}
         return Program("python", "python", files, [self.framework], needs_gpu=self._device() == "cuda")

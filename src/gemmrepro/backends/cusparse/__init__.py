@@ -1,5 +1,6 @@
 """cuSPARSE: `cusparseSpMM` with `a` in CSR form."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
@@ -9,6 +10,8 @@ from gemmrepro.backends.limits import GEMM_FORMATS, beyond
 from gemmrepro.backends.options import fields
 from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.steps import Narrow
+
+_HERE = Path(__file__).parent
 
 
 class Cusparse(CudaBackend):
@@ -20,7 +23,7 @@ class Cusparse(CudaBackend):
     )
 
     def call(self, problem: Problem) -> CudaCall:
-        return CudaCall("cusparse.cuh", "gemmrepro::cusparse::prepare", ["cusparse"])
+        return CudaCall(_HERE / "cusparse.cuh", "gemmrepro::cusparse::prepare", ["cusparse"])
 
     def request(self) -> dict[str, str]:
         return fields(algorithm=self.algorithm)

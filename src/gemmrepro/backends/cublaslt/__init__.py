@@ -1,11 +1,12 @@
 """cuBLASLt: `cublasLtMatmul` with a null, heuristic or forced algorithm."""
 
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from gemmrepro.backends.cublaslt_names import STAGES, TILES, Stages, Tile
-from gemmrepro.backends.cublaslt_scales import SCALE_TENSORS, has_scale_tensors, wrong_scale_tensors
+from gemmrepro.backends.cublaslt.names import STAGES, TILES, Stages, Tile
+from gemmrepro.backends.cublaslt.scales import SCALE_TENSORS, has_scale_tensors, wrong_scale_tensors
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
 from gemmrepro.backends.limits import COMPLEX_FORMATS, GEMM_FORMATS, beyond, complex_scalars, wrong_accumulator
 from gemmrepro.backends.options import Accumulator, Size, Slices, fields
@@ -14,6 +15,7 @@ from gemmrepro.simulation.architectures import FP8
 from gemmrepro.simulation.steps import Narrow
 from gemmrepro.testing.promises import narrow_steps, uses_tf32, with_emulation
 
+_HERE = Path(__file__).parent
 Reduction = Literal["in-place", "compute-type", "output-type"]
 SCHEMES = {"in-place": 1, "compute-type": 2, "output-type": 4}  # cublasLtReductionScheme_t
 _WIDE = ("bf16", "fp16", "fp32")
@@ -71,7 +73,7 @@ class CublasLt(CudaBackend):
         return {"suggestion": [None, *range(2 if self.heuristic else 1, _HUNTED + 1)]}
 
     def call(self, problem: Problem) -> CudaCall:
-        return CudaCall("cublaslt.cuh", "gemmrepro::cublaslt::prepare", ["cublasLt"], logs_algorithm=True)
+        return CudaCall(_HERE / "cublaslt.cuh", "gemmrepro::cublaslt::prepare", ["cublasLt"], logs_algorithm=True)
 
     def request(self) -> dict[str, str]:
         forced = self._is_forced

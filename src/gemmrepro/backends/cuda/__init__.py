@@ -1,0 +1,47 @@
+"""The user's own CUDA file as an implementation."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
+from gemmrepro.backends.neighbours import with_headers_inside
+from gemmrepro.backends.options import Size, fields
+from gemmrepro.backends.user_code import Identifier, UserCode
+from gemmrepro.operation.problem import Problem
+
+_HERE = Path(__file__).parent
+# What `-arch=native` does not offer, since it exists on one architecture alone.
+_OWN_INSTRUCTIONS = re.compile(r"wgmma|setmaxnreg|tcgen05|__CUDA_ARCH_FEAT_|__CUDA_ARCH_SPECIFIC__")
+
+
+class Cuda(UserCode, CudaBackend):
+    """A CUDA file that defines `void launch(const gemmrepro::Call&)`, compiled under each toolkit."""
+
+    backend: Literal["cuda"] = "cuda"
+    workspace: Size = Field(0, validate_default=True, description="Scratch memory for the call, such as `32 MiB`.")
+    libraries: tuple[Literal["cublas", "cublasLt", "cusparse"], ...] = Field((), description="Libraries to link.")
+    cutlass: bool = Field(False, description="Whether the file includes CUTLASS's headers.")
+    defines: dict[Identifier, Annotated[int, Field(ge=-(2**31), lt=2**31)]] = Field(
+        {}, description="Integer macros to define before the file."
+    )
+
+    def call(self, problem: Problem) -> CudaCall:
+        macros = "".join(f"#define {name} {value}\n" for name, value in self.defines.items())
+        source = with_headers_inside(self.source(), self.neighbours())
+        return CudaCall(
+            _HERE / "user.cuh",
+            "gemmrepro::user::prepare",
+            list(self.libraries),
+            user_code={"defines.cuh": macros, "user_code.cuh": source},
+            cutlass=self.cutlass,
+            target="own-instructions" if self.cutlass or _OWN_INSTRUCTIONS.search(source) else "native",
+        )
+
+    def names_used(self, problem: Problem) -> set[str]:
+        return super().names_used(problem) | {"named"}  # the file may look up any operand
+
+    def request(self) -> dict[str, str]:
+        return fields(workspace=self.workspace)
