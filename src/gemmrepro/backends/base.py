@@ -1,6 +1,7 @@
 """What every backend offers."""
 
 import os
+import shlex
 from abc import ABC, abstractmethod
 from pathlib import Path, PosixPath
 from typing import Annotated, Any
@@ -16,6 +17,7 @@ from pydantic import (
     field_validator,
 )
 
+from gemmrepro.backends.description import CallDescription, Change, Detail, Library
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 from gemmrepro.simulation.steps import Narrow, read_allow
@@ -100,6 +102,73 @@ class Backend(BaseModel, ABC):
         """What a reader must know wherever this implementation is shown."""
         return self.label
 
+    @abstractmethod
+    def library(self) -> Library:
+        """Whose code this runs."""
+
+    @abstractmethod
+    def describe_call(self, problem: Problem) -> CallDescription:
+        """The function that the worker calls, and its arguments, in the library's own terms."""
+
+    @abstractmethod
+    def describe_options(self, problem: Problem) -> list[Change]:
+        """For each option that the subclass adds, what a user of the library does to give it its present value."""
+
+    def describe(self, problem: Problem) -> CallDescription:
+        """The call in full, with what the options of every backend add to it."""
+        function, details = self.describe_call(problem)
+        if self.dirty_workspace:
+            details += (Detail("Workspace before the call", "0xFF in every byte"),)
+        if self.env:
+            details += (Detail("Environment", " ".join(_variables(self.env))),)
+        return CallDescription(function, details)
+
+    def changes_from(self, original: "Backend", problem: Problem) -> list[Change]:
+        """What a user of `original` does to get this implementation, such as a control."""
+        if original.backend != self.backend:
+            function = self.describe_call(problem).function
+            changes = [Change("backend", "Use", function or self.library().name, f"instead of {_named(original)}")]
+            candidates, before = self._describe_shared_options(), original._describe_shared_options()
+        else:
+            changes = []
+            candidates = self.describe_options(problem) + self._describe_shared_options()
+            before = original.describe_options(problem) + original._describe_shared_options()
+        ours, theirs = self.model_dump(), original.model_dump()
+        # Two values of an option may mean the same, and two options may come to the same instruction.
+        said = {change.instruction for change in before}
+        for change in candidates:
+            if ours[change.option] != theirs[change.option] and change.instruction not in said:
+                changes.append(change)
+                said.add(change.instruction)
+        return changes + [
+            Change("env", "Unset", name, "in the environment") for name in original.env if name not in self.env
+        ]
+
+    def _describe_shared_options(self) -> list[Change]:
+        changes = [Change("env", "Set", variable, "in the environment") for variable in _variables(self.env)]
+        for size, value, lines in (
+            ("m", self.m, "rows of the left factor"),
+            ("n", self.n, "columns of the right factor"),
+        ):
+            if value is None:
+                changes.append(Change(size, f"Use the {lines} as they are, with no cutting or padding"))
+            else:
+                changes.append(
+                    Change(size, f"Cut the {lines}, or pad them with zeros, to", f"{size.upper()} = {value}")
+                )
+        filling = "NaN" if self.dirty_workspace else "zeros"
+        return [*changes, Change("dirty_workspace", f"Fill the workspace with {filling} before the call")]
+
+
+def _variables(env: dict[str, str]) -> list[str]:
+    return [f"{name}={shlex.quote(value)}" for name, value in env.items()]
+
+
+def _named(backend: Backend) -> str:
+    """In plain words, which must hold none of a user's text."""
+    library = backend.library()
+    return library.name if library.author == "library" else "the present code"
+
 
 class Promising(Backend):
     """An implementation of which only the case can say what it may do."""
@@ -120,3 +189,8 @@ class Promising(Backend):
 
     def permitted(self, problem: Problem) -> frozenset[Narrow] | None:
         return None if self.permits is None else frozenset(self.permits)
+
+    def describe_options(self, problem: Problem) -> list[Change]:
+        if self.permits is None:
+            return [Change("permitted", "Promise nothing about precision")]
+        return [Change("permitted", "Allow only the narrow steps", f"[{', '.join(self.permits)}]")]

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from gemmrepro.backends.base import Backend, CaseFile, Promising
+from gemmrepro.backends.description import CallDescription, Change, Detail, Library, plain_details
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 
@@ -23,6 +24,25 @@ class Attached(Promising):
     def request(self) -> dict[str, str]:
         return {}
 
+    def library(self) -> Library:
+        return Library(self.file.name, "attached")
+
+    def describe_call(self, problem: Problem) -> CallDescription:
+        details = [*plain_details(problem), Detail("File", self.file.spelling)]
+        if self.tensor:
+            details.append(Detail("Tensor", self.tensor))
+        if self.gpu:
+            details.append(Detail("GPU, as reported", self.gpu))
+        return CallDescription("", tuple(details))
+
+    def describe_options(self, problem: Problem) -> list[Change]:
+        return [
+            Change("file", "Take the output from", self.file.spelling),
+            Change("tensor", "Take the tensor" if self.tensor else "Take the file's only tensor", self.tensor or ""),
+            Change("gpu", "Compute it on" if self.gpu else "Compute it on any GPU", self.gpu),
+            *super().describe_options(problem),
+        ]
+
 
 class Model(Backend):
     """A plan replayed on the CPU: a model, never a measurement."""
@@ -38,3 +58,12 @@ class Model(Backend):
 
     def permitted(self, problem: Problem) -> None:
         return None
+
+    def library(self) -> Library:
+        return Library("a model", "model")
+
+    def describe_call(self, problem: Problem) -> CallDescription:
+        return CallDescription("", (*plain_details(problem), Detail("Plan", self.plan)))
+
+    def describe_options(self, problem: Problem) -> list[Change]:
+        return [Change("plan", "Replay the plan", self.plan)]

@@ -1,7 +1,8 @@
 """The source of a CUDA backend's call, from which both its worker and its reproducers are made.
 
-The worker compiles the backend's files and the harness as they are. A reproducer holds them in one text. To keep that short, it
-leaves out each part from `//: if NAME or NAME` to `//: end` whose names its calls do not use. `names_used` lists them.
+The worker compiles the backend's files and the harness as they are. A reproducer holds the same files as one text.
+To keep that text short, a file can mark a part with `//: if NAME or NAME` and `//: end`. The reproducer leaves the part
+out unless its calls use one of those names, which `names_used` lists.
 """
 
 import re

@@ -41,6 +41,11 @@ class Change(NamedTuple):
     code: str = ""
     rest: str = ""
 
+    @property
+    def instruction(self) -> tuple[str, str, str]:
+        """All but the option's key."""
+        return self.verb, self.code, self.rest
+
 
 def size_in_words(size: int) -> str:
     if size > 0 and size % _MEBIBYTE == 0:

@@ -1,4 +1,4 @@
-"""The names that NVIDIA's libraries have for a call's types. The workers' data_types.cuh and blas.cuh choose the same."""
+"""The names that NVIDIA's libraries have for a call's types. data_types.cuh and blas.cuh choose the same."""
 
 from typing import NamedTuple
 

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from gemmrepro.backends.base import CaseFile, Promising
+from gemmrepro.backends.description import Change, Library
 from gemmrepro.backends.neighbours import neighbours, read_source, with_headers_inside
 
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -26,3 +27,9 @@ class UserCode(Promising):
     def neighbours(self) -> dict[str, str]:
         """The modules or headers that it takes from its own folder."""
         return neighbours(self.file, is_python=self.backend == "python")
+
+    def library(self) -> Library:
+        return Library(self.file.name, "user")
+
+    def describe_options(self, problem: Problem) -> list[Change]:
+        return [Change("file", "Use the code in", self.file.spelling), *super().describe_options(problem)]

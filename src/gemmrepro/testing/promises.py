@@ -56,7 +56,7 @@ def torch_permits(problem: Problem, settings: Mapping[str, Any]) -> frozenset[Na
     may_round_partials = settings["reduced_precision_reduction"] and settings["split_k"]
     steps = narrow_steps(
         problem,
-        tf32=uses_tf32(_asks_for_tf32(settings), settings["env"]),
+        tf32=uses_tf32(asks_for_tf32(settings), settings["env"]),
         partials=may_round_partials or problem.dtype in TORCH_FP8,
         accumulator=settings["fp16_accumulation"] and problem.dtype == "fp16",
         bias=True,  # PyTorch may add it in a second kernel, and no flag forbids that
@@ -68,7 +68,7 @@ def torch_permits(problem: Problem, settings: Mapping[str, Any]) -> frozenset[Na
     return steps if on_cpu else with_emulation(steps, problem, settings["env"])
 
 
-def _asks_for_tf32(settings: Mapping[str, Any]) -> bool:
+def asks_for_tf32(settings: Mapping[str, Any]) -> bool:
     """The variable sets only the precision that a process starts with, so a later setting overrules it."""
     at_start = "high" if settings["env"].get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1" else "highest"
     precision = settings.get("float32_matmul_precision") or at_start

@@ -6,13 +6,32 @@ from typing import Literal
 from pydantic import Field
 
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
+from gemmrepro.backends.description import (
+    CallDescription,
+    Change,
+    Detail,
+    Library,
+    assignments,
+    by,
+    placement,
+    plain_details,
+    size_in_words,
+)
 from gemmrepro.backends.limits import COMPLEX_FORMATS, GEMM_FORMATS, beyond, complex_scalars, wrong_accumulator
+from gemmrepro.backends.nvidia_terms import arithmetic, compute_type_change, data_type, scalars, sizes, transposition
 from gemmrepro.backends.options import Accumulator, Size, fields
 from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.steps import Narrow
 from gemmrepro.testing.promises import SINGLE, narrow_steps, uses_tf32, with_emulation
 
 _HERE = Path(__file__).parent
+_MATH_MODES = {
+    "default": "CUBLAS_DEFAULT_MATH",
+    "tensor-op": "CUBLAS_TENSOR_OP_MATH",
+    "tf32": "CUBLAS_TF32_TENSOR_OP_MATH",
+    "pedantic": "CUBLAS_PEDANTIC_MATH",
+}
+_NO_REDUCED_PRECISION = "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION"
 
 
 class Cublas(CudaBackend):
@@ -56,3 +75,45 @@ class Cublas(CudaBackend):
         takes = ["alpha", "c", "batch", *complex_scalars(problem)]
         refusal = beyond("cublasGemmEx", problem, GEMM_FORMATS | COMPLEX_FORMATS, *takes)
         return refusal or wrong_accumulator(self.accumulator, problem)
+
+    def library(self) -> Library:
+        return Library("cuBLAS", loaded_as="cublas")
+
+    def describe_call(self, problem: Problem) -> CallDescription:
+        def factor(name: str, leading: str) -> str:
+            return f"{data_type(problem.format_of(name))}, {transposition(problem, name)}, {placement(problem, name, leading)}"
+
+        mode = _MATH_MODES[self.math]
+        if not self.reduced_precision_reduction:
+            mode += f" | {_NO_REDUCED_PRECISION}"
+        details = (
+            sizes(problem, swapped=True),
+            Detail("A (the right factor)", factor("b", "lda")),
+            Detail("B (the left factor)", factor("a", "ldb")),
+            Detail("C (the output)", f"{data_type(problem.out_dtype)}, ldc = {problem.n}"),
+            Detail("Compute type", arithmetic(problem, self.math, self.accumulator).compute_type),
+            scalars(problem),
+            Detail("Algorithm", self._algorithm()),
+            Detail("Math mode", mode),
+            Detail("Workspace", "the default pool" if self.workspace is None else size_in_words(self.workspace)),
+        )
+        return CallDescription("cublasGemmEx" if problem.batch is None else "cublasGemmStridedBatchedEx", details)
+
+    def describe_options(self, problem: Problem) -> list[Change]:
+        types = arithmetic(problem, self.math, self.accumulator)
+        with_the_mode = f"to cublasSetMathMode, and call with {types.compute_type} and {self._algorithm()}"
+        if self.reduced_precision_reduction:
+            reduction = Change(
+                "reduced_precision_reduction", "Remove", _NO_REDUCED_PRECISION, "from the handle's math mode"
+            )
+        else:
+            reduction = Change("reduced_precision_reduction", "Add", _NO_REDUCED_PRECISION, "to the handle's math mode")
+        if self.workspace is None:
+            workspace = Change("workspace", "Do not call", "cublasSetWorkspace")
+        else:
+            workspace = Change("workspace", "Call", f"cublasSetWorkspace(handle, workspace, {int(self.workspace)})")
+        math = Change("math", "Pass", _MATH_MODES[self.math], with_the_mode)
+        return [math, reduction, workspace, compute_type_change("accumulator", types)]
+
+    def _algorithm(self) -> str:
+        return "CUBLAS_GEMM_DEFAULT_TENSOR_OP" if self.math == "tensor-op" else "CUBLAS_GEMM_DEFAULT"

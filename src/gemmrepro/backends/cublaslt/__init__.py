@@ -5,9 +5,21 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from gemmrepro.backends.cublaslt.names import STAGES, TILES, Stages, Tile
+from gemmrepro.backends.cublaslt.names import ALL_SCHEMES, SCHEMES, STAGES, TILES, Stages, Tile
 from gemmrepro.backends.cublaslt.scales import SCALE_TENSORS, has_scale_tensors, wrong_scale_tensors
+from gemmrepro.backends.cublaslt.terms import describe_call, describe_options
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
+from gemmrepro.backends.description import (
+    CallDescription,
+    Change,
+    Detail,
+    Library,
+    assignments,
+    by,
+    placement,
+    plain_details,
+    size_in_words,
+)
 from gemmrepro.backends.limits import COMPLEX_FORMATS, GEMM_FORMATS, beyond, complex_scalars, wrong_accumulator
 from gemmrepro.backends.options import Accumulator, Size, Slices, fields
 from gemmrepro.operation.problem import Problem
@@ -17,7 +29,6 @@ from gemmrepro.testing.promises import narrow_steps, uses_tf32, with_emulation
 
 _HERE = Path(__file__).parent
 Reduction = Literal["in-place", "compute-type", "output-type"]
-SCHEMES = {"in-place": 1, "compute-type": 2, "output-type": 4}  # cublasLtReductionScheme_t
 _WIDE = ("bf16", "fp16", "fp32")
 FORMATS = GEMM_FORMATS | COMPLEX_FORMATS | {"int8": ("int32", "int8", "fp32")}
 FORMATS |= {name: (*_WIDE, name) for name in FP8} | {"e2m1": _WIDE}
@@ -59,16 +70,22 @@ class CublasLt(CudaBackend):
 
     @model_validator(mode="after")
     def _suggested_or_forced(self) -> Self:
-        if self.suggestion and self._is_forced:
+        if self.suggestion and self.is_forced:
             raise ValueError("give either `suggestion`, or the `algorithm`, `tile`, `stages` and `split_k` to force")
         return self
 
     @property
-    def _is_forced(self) -> bool:
+    def is_forced(self) -> bool:
         return any(option is not None for option in (self.algorithm, self.tile, self.stages, self.split_k))
 
+    @property
+    def asks_heuristic(self) -> bool:
+        """Whether the call takes one of the heuristic's algorithms as it is."""
+        asked = self.heuristic or self.suggestion is not None or self.allowed_reductions is not None
+        return asked and not self.is_forced
+
     def hunted_options(self) -> dict[str, list[Any]]:
-        if self._is_forced or self.suggestion:
+        if self.is_forced or self.suggestion:
             return {}
         return {"suggestion": [None, *range(2 if self.heuristic else 1, _HUNTED + 1)]}
 
@@ -76,39 +93,37 @@ class CublasLt(CudaBackend):
         return CudaCall(_HERE / "cublaslt.cuh", "gemmrepro::cublaslt::prepare", ["cublasLt"], logs_algorithm=True)
 
     def request(self) -> dict[str, str]:
-        forced = self._is_forced
-        asked = self.heuristic or self.suggestion is not None or self.allowed_reductions is not None
         return fields(
             workspace=self.workspace,
             order=self.order,
             math=self.math,
             accumulator=self.accumulator,
             fast_accumulation=self.fast_accumulation or None,
-            forced=forced or None,
-            heuristic=(asked and not forced) or None,
+            forced=self.is_forced or None,
+            heuristic=self.asks_heuristic or None,
             suggestion=self.suggestion,
-            reduction_mask=self._mask() if forced or asked else None,
+            reduction_mask=self.reduction_mask() if self.is_forced or self.asks_heuristic else None,
             algorithm=self.algorithm,
             tile=TILES.get(str(self.tile), self.tile),
             stages=STAGES.get(str(self.stages), self.stages),
             split_k=self.split_k,
-            reduction=None if self.split_k is None else self._mask() if self.split_k > 1 else 0,
+            reduction=None if self.split_k is None else self.reduction_mask(),
         )
 
-    def _mask(self) -> int:
-        """The reduction schemes that the call may use."""
+    def reduction_mask(self) -> int:
+        """The reduction schemes that the call may use, as the sum of their bits."""
         if self.split_k is not None:
             return SCHEMES[self.reduction or "compute-type"] if self.split_k > 1 else 0
-        return sum(
-            SCHEMES[name] for name in set(SCHEMES if self.allowed_reductions is None else self.allowed_reductions)
-        )
+        if self.allowed_reductions is None:
+            return ALL_SCHEMES
+        return sum(SCHEMES[name] for name in set(self.allowed_reductions))
 
     def permitted(self, problem: Problem) -> frozenset[Narrow] | None:
         # The manual does not say in which precision the epilogue adds a bias, so no setting forbids that step.
         steps = narrow_steps(
             problem,
             tf32=uses_tf32(self.math == "tf32", self.env),
-            partials=bool(self._mask() & ~SCHEMES["compute-type"]),
+            partials=bool(self.reduction_mask() & ~SCHEMES["compute-type"]),
             accumulator=self.accumulator == "fp16",
             bias=problem.has_bias,
         )
@@ -149,3 +164,12 @@ class CublasLt(CudaBackend):
         if self.order == "row":
             return "cuBLASLt's scales per row or block need `order: column`"
         return wrong_scale_tensors(problem)
+
+    def library(self) -> Library:
+        return Library("cuBLASLt", loaded_as="cublasLt")
+
+    def describe_call(self, problem: Problem) -> CallDescription:
+        return describe_call(self, problem)
+
+    def describe_options(self, problem: Problem) -> list[Change]:
+        return describe_options(self, problem)

@@ -1,4 +1,4 @@
-"""cuBLASLt's numbers for the tiles and stages that every release from 12.0 on has, from cublasLt.h."""
+"""cuBLASLt's numbers for reduction schemes, tiles and stages, from cublasLt.h. Every release from 12.0 on has these."""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -9,6 +9,15 @@ from pydantic import AfterValidator
 def _numbered(names: str, first: int = 1) -> dict[str, int]:
     return {name: number for number, name in enumerate(names.split(), first)}
 
+
+# cublasLtReductionScheme_t. Each is one bit, so that a mask can allow several.
+SCHEMES = {"in-place": 1, "compute-type": 2, "output-type": 4}
+ALL_SCHEMES = sum(SCHEMES.values())
+SCHEME_NAMES = {
+    SCHEMES["in-place"]: "CUBLASLT_REDUCTION_SCHEME_INPLACE",
+    SCHEMES["compute-type"]: "CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE",
+    SCHEMES["output-type"]: "CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE",
+}
 
 TILES = _numbered(
     "8x8 8x16 16x8 8x32 16x16 32x8 8x64 16x32 32x16 64x8 32x32 32x64 64x32 32x128 64x64 128x32 64x128 128x64 64x256 "

@@ -27,12 +27,26 @@ _PAIRS = {
     (_MX, _MX): FP8,
     (_NVFP4, _NVFP4): ("e2m1",),
 }
+# cublasLtMatmulMatrixScale_t, without its prefix.
+_MODES = {
+    _PER_LINE: "OUTER_VEC_32F",
+    _VECTOR: "VEC128_32F",
+    _SQUARE: "BLK128x128_32F",
+    _MX: "VEC32_UE8M0",
+    _NVFP4: "VEC16_UE4M3",
+}
 # As `Problem.parts` words them.
 SCALE_TENSORS = ("scale_a per row", "scale_b per column", "scale_a per block", "scale_b per block")
 
 
 def has_scale_tensors(problem: Problem) -> bool:
     return "scale_a" in problem.extras or "scale_b" in problem.extras
+
+
+def scale_mode(problem: Problem, side: Side) -> str:
+    """cuBLASLt's name for the way that this factor is scaled."""
+    mode = _MODES.get(_scaling(problem, side))
+    return f"CUBLASLT_MATMUL_MATRIX_SCALE_{mode}" if mode else "no mode"
 
 
 def wrong_scale_tensors(problem: Problem) -> str | None:

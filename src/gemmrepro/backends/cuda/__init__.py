@@ -7,6 +7,17 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
+from gemmrepro.backends.description import (
+    CallDescription,
+    Change,
+    Detail,
+    Library,
+    assignments,
+    by,
+    placement,
+    plain_details,
+    size_in_words,
+)
 from gemmrepro.backends.neighbours import with_headers_inside
 from gemmrepro.backends.options import Size, fields
 from gemmrepro.backends.user_code import Identifier, UserCode
@@ -45,3 +56,28 @@ class Cuda(UserCode, CudaBackend):
 
     def request(self) -> dict[str, str]:
         return fields(workspace=self.workspace)
+
+    def describe_call(self, problem: Problem) -> CallDescription:
+        details = [Detail("File", self.file.spelling), *plain_details(problem)]
+        details.append(Detail("Workspace", size_in_words(self.workspace)))
+        if flags := [*self._macro_flags(), *self._library_flags()]:
+            details.append(Detail("Compiled with", " ".join(flags)))
+        return CallDescription("launch", tuple(details))
+
+    def describe_options(self, problem: Problem) -> list[Change]:
+        macros, libraries = " ".join(self._macro_flags()), " ".join(self._library_flags())
+        return [
+            *super().describe_options(problem),
+            Change("workspace", f"Give the kernel a workspace of {size_in_words(self.workspace)}"),
+            Change("libraries", "Link with" if libraries else "Link with no library", libraries),
+            Change(
+                "cutlass", "Compile with CUTLASS's headers" if self.cutlass else "Compile without CUTLASS's headers"
+            ),
+            Change("defines", "Compile with" if macros else "Compile with no macro defined", macros),
+        ]
+
+    def _macro_flags(self) -> list[str]:
+        return [f"-D{name}={value}" for name, value in self.defines.items()]
+
+    def _library_flags(self) -> list[str]:
+        return [f"-l{name}" for name in self.libraries]

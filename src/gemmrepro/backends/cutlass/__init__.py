@@ -8,6 +8,18 @@ from pydantic import BeforeValidator, Field, model_validator
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
 from gemmrepro.backends.cutlass.hopper_parameters import ACTIVATIONS, hopper_parameters
 from gemmrepro.backends.cutlass.parameters import parameters
+from gemmrepro.backends.cutlass.terms import describe_call, describe_options
+from gemmrepro.backends.description import (
+    CallDescription,
+    Change,
+    Detail,
+    Library,
+    assignments,
+    by,
+    placement,
+    plain_details,
+    size_in_words,
+)
 from gemmrepro.backends.limits import GEMM_FORMATS, beyond, wrong_accumulator
 from gemmrepro.backends.options import Accumulator, Slices, fields
 from gemmrepro.operation.formats import FORMATS
@@ -94,6 +106,10 @@ class Cutlass(CudaBackend):
     def is_hopper(self) -> bool:
         return self.arch == "sm90"
 
+    @property
+    def splits_in_parallel(self) -> bool:
+        return self.split_k > 1 and self.reduction == "parallel"
+
     def is_simt(self, problem: Problem) -> bool:
         if self.is_hopper:
             return False
@@ -151,3 +167,12 @@ class Cutlass(CudaBackend):
         return beyond(f"CUTLASS with `epilogue: {self.epilogue}`", problem, OUTPUTS, *takes) or wrong_accumulator(
             self.accumulator, problem
         )
+
+    def library(self) -> Library:
+        return Library("CUTLASS", loaded_as="cutlass")
+
+    def describe_call(self, problem: Problem) -> CallDescription:
+        return describe_call(self, problem)
+
+    def describe_options(self, problem: Problem) -> list[Change]:
+        return describe_options(self, problem)

@@ -1,4 +1,4 @@
-"""The parameters that turn workers/cutlass_hopper.cuh into one kernel. Only validated numbers and names reach them."""
+"""The parameters that turn cutlass_hopper.cuh into one kernel. Only validated numbers and names reach them."""
 
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,12 @@ _K_TILE_BYTES = 128  # the width of the widest swizzle in shared memory
 
 
 def hopper_parameters(options: "Cutlass", problem: Problem) -> list[str]:
+    """The members of the struct that cutlass_hopper.cuh takes, as C++. With 0 stages, CUTLASS chooses their count."""
+    lines = [f"using {name} = {value};" for name, value in hopper_types(options, problem).items()]
+    return [*lines, f"static constexpr int stages = {options.stages or 0};"]
+
+
+def hopper_types(options: "Cutlass", problem: Problem) -> dict[str, str]:
     schedule = options.schedule or "cooperative"
     mainloop, epilogue = _SCHEDULES[schedule]
     if options.fast_accumulation and problem.dtype in FP8:
@@ -29,15 +35,13 @@ def hopper_parameters(options: "Cutlass", problem: Problem) -> list[str]:
     # A warp group computes 64 rows. In the cooperative schedule, two of them share a tile.
     rows = 128 if schedule == "cooperative" else 64
     block = options.block or (rows, 128, _K_TILE_BYTES // FORMATS[problem.dtype].itemsize)
-    types = element_types(options, problem) | {
+    return element_types(options, problem) | {
         "Block": _shape(block),
         "Cluster": _shape((*(options.cluster or (1, 1)), 1)),
         "Schedule": f"cutlass::gemm::{mainloop}",
         "EpilogueSchedule": f"cutlass::epilogue::{epilogue}",
         "Fusion": f"cutlass::epilogue::fusion::{_fusion(problem)}",
     }
-    lines = [f"using {name} = {value};" for name, value in types.items()]
-    return [*lines, f"static constexpr int stages = {options.stages or 0};"]
 
 
 def _shape(sizes: tuple[int, ...]) -> str:

@@ -1,4 +1,4 @@
-"""The parameters that turn workers/cutlass.cuh into one kernel. Only validated numbers and names reach them."""
+"""The parameters that turn cutlass.cuh into one kernel. Only validated numbers and names reach them."""
 
 from typing import TYPE_CHECKING
 
@@ -21,33 +21,24 @@ TYPES = {
     "int8": "int8_t",
     "int32": "int32_t",
 }
-# Tensor-op defaults, by the bytes of an input element.
-BLOCKS = {1: (128, 128, 64), 2: (128, 128, 32), 4: (128, 128, 16), 8: (64, 64, 16)}
-INSTRUCTIONS = {1: (16, 8, 32), 2: (16, 8, 16), 4: (16, 8, 8), 8: (8, 8, 4)}
-OLDER_INSTRUCTIONS = {("sm70", 2): (8, 8, 4), ("sm75", 2): (16, 8, 8), ("sm75", 1): (8, 8, 16)}
+SCALE_TYPES = {"linear": "Default", "nothing": "Nothing"}  # our `epilogue`: CUTLASS's ScaleType
+WIDEST_ACCESS = 16  # bytes that one instruction can load or store
+_LEAST_ASYNCHRONOUS_COPY = 4  # bytes. A pipeline of more than two stages loads with cp.async, which moves no fewer
+_SYNCHRONOUS_STAGES, _ASYNCHRONOUS_STAGES = 2, 3
+
+# The default shapes. Those for tensor cores go by the bytes of an input element.
+_SIMT_BLOCK, _SIMT_INSTRUCTION = (128, 128, 8), (1, 1, 1)
+_BLOCKS = {1: (128, 128, 64), 2: (128, 128, 32), 4: (128, 128, 16), 8: (64, 64, 16)}
+_INSTRUCTIONS = {1: (16, 8, 32), 2: (16, 8, 16), 4: (16, 8, 8), 8: (8, 8, 4)}
+_OLDER_INSTRUCTIONS = {("sm70", 2): (8, 8, 4), ("sm75", 2): (16, 8, 8), ("sm75", 1): (8, 8, 16)}
 
 
-def _shapes(options: "Cutlass", simt: bool, arch: str, size: int) -> dict[str, Shape]:
-    m, n, k = options.block or ((128, 128, 8) if simt else BLOCKS[size])
-    instruction = (1, 1, 1) if simt else OLDER_INSTRUCTIONS.get((arch, size), INSTRUCTIONS[size])
-    return {
-        "Block": (m, n, k),
-        "Warp": options.warp or (m // (4 if simt else 2), n // 2, k),
-        "Instruction": options.instruction or instruction,
-    }
-
-
-def _pipelines(options: "Cutlass", simt: bool, arch: str, size: int) -> dict[str, int]:
-    """The preferred kernel, and the one for operands that do not fit its alignment. Both obey the options."""
-    # Pipelines of more than two stages use cp.async, which moves at least four bytes.
-    least = max(1, 4 // size) if size == 1 or (options.stages or 2) > 2 else 1
-    widest = 1 if simt or size == 8 else 16 // size
-    numbers: dict[str, int] = {}
-    for kernel, default in {"preferred": widest, "fallback": min(widest, least)}.items():
-        alignment = options.alignment or default
-        asynchronous = not simt and arch in ("sm80", "sm89") and alignment * size >= 4
-        numbers |= {f"{kernel}_alignment": alignment, f"{kernel}_stages": options.stages or (3 if asynchronous else 2)}
-    return numbers
+def parameters(options: "Cutlass", problem: Problem) -> list[str]:
+    """The members of the struct that cutlass.cuh takes, as C++."""
+    scale_type = SCALE_TYPES[options.epilogue]
+    lines = [f"using {name} = {value};" for name, value in gemm_types(options, problem).items()]
+    lines += [f"static constexpr int {name} = {value};" for name, value in pipelines(options, problem).items()]
+    return [*lines, f"static constexpr auto scale_type = cutlass::epilogue::thread::ScaleType::{scale_type};"]
 
 
 def element_types(options: "Cutlass", problem: Problem) -> dict[str, str]:
@@ -62,20 +53,57 @@ def element_types(options: "Cutlass", problem: Problem) -> dict[str, str]:
     }
 
 
-def parameters(options: "Cutlass", problem: Problem) -> list[str]:
-    simt, size = options.is_simt(problem), FORMATS[problem.dtype].itemsize
-    arch = options.arch or ("sm50" if simt else "sm89" if problem.dtype in FP8 else "sm80")
+def gemm_types(options: "Cutlass", problem: Problem) -> dict[str, str]:
+    simt = options.is_simt(problem)
     saturates = problem.dtype == "int8" and not simt  # the only integer instructions that CUTLASS wraps
     types = element_types(options, problem) | {
-        "OpClass": f"cutlass::arch::OpClass{'Simt' if simt else 'TensorOp'}",
-        "Arch": f"cutlass::arch::{arch.title()}",
-        "Operator": f"cutlass::arch::OpMultiplyAdd{'Saturate' if saturates else ''}",
+        "OpClass": "cutlass::arch::OpClassSimt" if simt else "cutlass::arch::OpClassTensorOp",
+        "Arch": f"cutlass::arch::{_architecture(options, problem).title()}",
+        "Operator": "cutlass::arch::OpMultiplyAddSaturate" if saturates else "cutlass::arch::OpMultiplyAdd",
         "Swizzle": f"cutlass::gemm::threadblock::GemmIdentityThreadblockSwizzle<{options.swizzle}>",
     }
-    for name, (m, n, k) in _shapes(options, simt, arch, size).items():
+    for name, (m, n, k) in _shapes(options, problem).items():
         types[name] = f"cutlass::gemm::GemmShape<{m}, {n}, {k}>"
-    numbers = _pipelines(options, simt, arch, size)
-    scale_type = "Nothing" if options.epilogue == "nothing" else "Default"
-    lines = [f"using {name} = {value};" for name, value in types.items()]
-    lines += [f"static constexpr int {name} = {value};" for name, value in numbers.items()]
-    return [*lines, f"static constexpr auto scale_type = cutlass::epilogue::thread::ScaleType::{scale_type};"]
+    return types
+
+
+def pipelines(options: "Cutlass", problem: Problem) -> dict[str, int]:
+    """The alignment and stages of two kernels: the preferred one, and a fallback for operands that do not fit it.
+
+    Both obey the options, so they are one kernel if `alignment` is given.
+    """
+    simt, size = options.is_simt(problem), FORMATS[problem.dtype].itemsize
+    widest = 1 if simt or problem.dtype == "fp64" else WIDEST_ACCESS // size
+    narrowest = 1
+    if size == 1 or (options.stages or _SYNCHRONOUS_STAGES) > _SYNCHRONOUS_STAGES:
+        narrowest = max(1, _LEAST_ASYNCHRONOUS_COPY // size)
+    has_asynchronous_copies = not simt and _architecture(options, problem) in ("sm80", "sm89")
+    numbers: dict[str, int] = {}
+    for kernel, default in {"preferred": widest, "fallback": min(widest, narrowest)}.items():
+        alignment = options.alignment or default
+        is_asynchronous = has_asynchronous_copies and alignment * size >= _LEAST_ASYNCHRONOUS_COPY
+        numbers[f"{kernel}_alignment"] = alignment
+        numbers[f"{kernel}_stages"] = options.stages or (
+            _ASYNCHRONOUS_STAGES if is_asynchronous else _SYNCHRONOUS_STAGES
+        )
+    return numbers
+
+
+def _architecture(options: "Cutlass", problem: Problem) -> str:
+    if options.arch:
+        return options.arch
+    if options.is_simt(problem):
+        return "sm50"
+    return "sm89" if problem.dtype in FP8 else "sm80"
+
+
+def _shapes(options: "Cutlass", problem: Problem) -> dict[str, Shape]:
+    if options.is_simt(problem):
+        block, instruction, warps_along_m = _SIMT_BLOCK, _SIMT_INSTRUCTION, 4
+    else:
+        size = FORMATS[problem.dtype].itemsize
+        block, warps_along_m = _BLOCKS[size], 2
+        instruction = _OLDER_INSTRUCTIONS.get((_architecture(options, problem), size), _INSTRUCTIONS[size])
+    m, n, k = options.block or block
+    warp = (m // warps_along_m, n // 2, k)  # there are always two warps along n
+    return {"Block": (m, n, k), "Warp": options.warp or warp, "Instruction": options.instruction or instruction}

@@ -8,6 +8,17 @@ from typing import Literal
 from pydantic import Field, JsonValue, field_validator
 
 from gemmrepro.backends.array_types import array_types
+from gemmrepro.backends.description import (
+    CallDescription,
+    Change,
+    Detail,
+    Library,
+    assignments,
+    by,
+    placement,
+    plain_details,
+    size_in_words,
+)
 from gemmrepro.backends.options import fields
 from gemmrepro.backends.python_source import python_worker
 from gemmrepro.backends.user_code import Identifier, UserCode
@@ -58,3 +69,22 @@ class Python(UserCode):
 
     def choices(self, problem: Problem) -> dict[str, str]:
         return {"types": json.dumps(array_types(problem, self.framework))}
+
+    def describe_call(self, problem: Problem) -> CallDescription:
+        details = [Detail("File", self.file.spelling), *plain_details(problem)]
+        details += [Detail("Arrays", self.framework), Detail("Device", self._device())]
+        if self.arguments:
+            details.append(Detail("Further arguments", self._keywords()))
+        return CallDescription(self.function, tuple(details))
+
+    def describe_options(self, problem: Problem) -> list[Change]:
+        return [
+            *super().describe_options(problem),
+            Change("function", "Call", self.function),
+            Change("framework", "Pass the arrays of", self.framework),
+            Change("device", "Put the arrays on", self._device()),
+            Change("arguments", "Pass" if self.arguments else "Pass no further arguments", self._keywords()),
+        ]
+
+    def _keywords(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())

@@ -6,6 +6,17 @@ from typing import Literal
 from pydantic import Field
 
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
+from gemmrepro.backends.description import (
+    CallDescription,
+    Change,
+    Detail,
+    Library,
+    assignments,
+    by,
+    placement,
+    plain_details,
+    size_in_words,
+)
 from gemmrepro.backends.limits import beyond
 from gemmrepro.backends.options import Slices, fields
 from gemmrepro.operation.problem import Problem
@@ -13,6 +24,12 @@ from gemmrepro.simulation.steps import Narrow
 from gemmrepro.testing.promises import narrow_steps
 
 _HERE = Path(__file__).parent
+_STORAGE = {"v1": "in row order", "v2": "spread over the banks of shared memory"}
+_STAGING = {
+    "faulty": "one round, with room for 4096 entries of a tile",
+    "corrected": "rounds of 4096 entries of a tile",
+}
+_REGISTERS = "Registers_GlobalToShared"  # Flash-LLM's name for the array through which a thread stages two tiles
 
 
 class TiledSparse(CudaBackend):
@@ -40,3 +57,30 @@ class TiledSparse(CudaBackend):
     def note(self) -> str:
         fault = "that keeps its staging fault" if self.staging == "faulty" else "with its staging corrected"
         return f"A rewrite of Flash-LLM's kernel {fault}, not the original code. {self.label}".strip()
+
+    def library(self) -> Library:
+        return Library("Flash-LLM", "rewrite")
+
+    def describe_call(self, problem: Problem) -> CallDescription:
+        details = (
+            *plain_details(problem),
+            Detail("Storage of a", f"{self.storage}: tiles of 128 x 64, with the entries {_STORAGE[self.storage]}"),
+            Detail("Staging", _STAGING[self.staging]),
+            Detail("Instruction", "mma.m16n8k16, with an fp32 accumulator"),
+            Detail("Split-K", f"Split_K = {self.split_k}"),
+        )
+        return CallDescription("tiled_sparse_rewrite", details)
+
+    def describe_options(self, problem: Problem) -> list[Change]:
+        if self.staging == "faulty":
+            staging = Change(
+                "staging", "Stage each tile through", _REGISTERS, "in one round, with no check of its size"
+            )
+        else:
+            in_rounds = "in rounds of at most 4096 entries, which is all that its half of that array holds"
+            staging = Change("staging", "Stage each tile through", _REGISTERS, in_rounds)
+        return [
+            Change("storage", f"Store the entries of each tile {_STORAGE[self.storage]}"),
+            staging,
+            Change("split_k", "Pass", f"Split_K = {self.split_k}"),
+        ]

@@ -8,8 +8,20 @@ from pydantic import AfterValidator, Field, model_validator
 
 from gemmrepro.backends.array_types import array_types
 from gemmrepro.backends.base import Backend
+from gemmrepro.backends.description import (
+    CallDescription,
+    Change,
+    Detail,
+    Library,
+    assignments,
+    by,
+    placement,
+    plain_details,
+    size_in_words,
+)
 from gemmrepro.backends.python_source import python_worker
 from gemmrepro.backends.torch.limits import CALLS, default_call, why_unsupported
+from gemmrepro.backends.torch.terms import describe_call, describe_options
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 from gemmrepro.simulation.steps import Narrow
@@ -61,6 +73,10 @@ class Torch(Backend):
         files = python_worker(_HERE / "worker.py", CALLS_SOURCE)
         return Program("torch", "torch", files, needs_gpu=self.device == "cuda")
 
+    def call_for(self, problem: Problem) -> str:
+        """The row of `CALLS` that computes this problem."""
+        return self.call or default_call(problem)
+
     def flags(self) -> dict[str, Any]:
         return self.model_dump(include=_FLAGS, exclude_defaults=True)
 
@@ -68,7 +84,7 @@ class Torch(Backend):
         return {"device": self.device, "flags": json.dumps(self.flags())}
 
     def choices(self, problem: Problem) -> dict[str, str]:
-        name = self.call or default_call(problem)
+        name = self.call_for(problem)
         return {
             "call": name,
             "function": CALLS[name].function,
@@ -88,4 +104,13 @@ class Torch(Backend):
         )
 
     def unsupported(self, problem: Problem) -> str | None:
-        return why_unsupported(self.call or default_call(problem), problem, self.device)
+        return why_unsupported(self.call_for(problem), problem, self.device)
+
+    def library(self) -> Library:
+        return Library("PyTorch", loaded_as="torch")
+
+    def describe_call(self, problem: Problem) -> CallDescription:
+        return describe_call(self, problem)
+
+    def describe_options(self, problem: Problem) -> list[Change]:
+        return describe_options(self, problem)
