@@ -2,51 +2,71 @@
 
 import json
 import sys
+import textwrap
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from gemmrepro.cli.product_options import TENSOR_PANEL, ProductOptions, naming, with_product_options
+from gemmrepro.cli.product_options import DTYPE_HELP, TENSOR_PANEL, ProductOptions, naming, with_product_options
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
 from gemmrepro.simulation.steps import NARROW_STEPS, read_allow
 from gemmrepro.testing.checking.comparison import compare
 from gemmrepro.testing.checking.examine import Examined, examine
-from gemmrepro.testing.checking.wording import describe
+from gemmrepro.testing.checking.wording import WIDTH, describe
 
-_ALLOW_HELP = f"The narrow steps that the kernel may take: none, or any of {', '.join(NARROW_STEPS)}."
-_OUT_HELP = "The output, m x n. Give it twice to learn which side is wrong."
+_FILES_HELP = "A .safetensors, .npz or .pt file with the tensors a, b (or weight) and out. Each is judged in turn."
+_OUT_HELP = "The output, m x n. Give it twice to learn which of two outputs is wrong."
+_ALLOW_HELP = (
+    "The steps in lower precision that the kernel may take. Any other fails, so `none` demands full precision. "
+    f"The steps are {', '.join(NARROW_STEPS)}."
+)
+_OUT_DTYPE_HELP = "The format of the call's output, if out is saved in another."
+_AS_GIVEN_HELP = "Take the tensors to be exactly the call's, so that a transposed or missing one counts as a defect."
+_STRICT_HELP = "Fail on any step in lower precision. Split inputs (3xTF32) still pass if they are as good as fp32."
+_SAVE_CASE_HELP = "Save the product in this folder as a case, which `gemmrepro run` can run."
+_JSON_HELP = "Print one line of JSON for each output, in place of the text."
+
+# With several files, the exit status is the first of these that any of them has.
+_STATUSES = (Exit.BAD_INPUT, Exit.FINDING, Exit.INCONCLUSIVE, Exit.FINE)
 
 
 @with_product_options
 def check(
-    files: Annotated[
-        list[Path] | None, typer.Argument(help="Each holds a, b (or weight) and out.", metavar="FILE...")
-    ] = None,
+    files: Annotated[list[Path] | None, typer.Argument(help=_FILES_HELP, metavar="FILE")] = None,
     out: Annotated[
         list[str] | None, typer.Option(help=_OUT_HELP, metavar="TENSOR", rich_help_panel=TENSOR_PANEL)
     ] = None,
     allow: Annotated[list[str] | None, typer.Option(help=_ALLOW_HELP, metavar="STEP,...")] = None,
-    dtype: Annotated[str | None, typer.Option(help="The call's input format, if a and b are saved in another.")] = None,
-    out_dtype: Annotated[str | None, typer.Option(help="The call's output format, likewise.")] = None,
-    as_given: Annotated[bool, typer.Option("--as-given", help="The tensors are exactly the call's.")] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Reduced precision is a finding too.")] = False,
-    save_case: Annotated[
-        Path | None, typer.Option(help="Write the product as a case in this folder.", metavar="DIR")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="One line of JSON per product.")] = False,
+    dtype: Annotated[str | None, typer.Option(help=DTYPE_HELP, metavar="FORMAT")] = None,
+    out_dtype: Annotated[str | None, typer.Option(help=_OUT_DTYPE_HELP, metavar="FORMAT")] = None,
+    as_given: Annotated[bool, typer.Option("--as-given", help=_AS_GIVEN_HELP)] = False,
+    strict: Annotated[bool, typer.Option("--strict", help=_STRICT_HELP)] = False,
+    save_case: Annotated[Path | None, typer.Option(help=_SAVE_CASE_HELP, metavar="DIR")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False,
     **product: Any,
 ) -> None:
-    """Judge a matrix product against the exact one: rounding, reduced precision or a defect, and where."""
+    """Say whether the output of a matrix product is right, and if it is not, why and where. It needs no GPU.
+
+    The output is compared with the exact product of its inputs, as in:
+
+        gemmrepro check product.npz
+        gemmrepro check --a a.npy --b b.npy --out out.npy
+
+    The exit status is 0 if the output passes, and 1 if it fails.
+    It is 2 for bad input, and 3 if the evidence does not decide.
+    """
     options = ProductOptions.of(product)
     if not files and not options.sources:
-        raise InputError("give a file that holds `a`, `b` and `out`, or one file each with --a, --b and --out")
+        raise InputError(
+            "no tensors were given; name a file that holds `a`, `b` and `out`, or one file each with --a, --b and --out"
+        )
     if out and (len(out) > 2 or len(set(out)) < len(out)):
         raise InputError("give --out once, or twice to compare two different outputs")
     if save_case and files and len(files) > 1:
-        raise InputError("--save-case takes one product; give one file")
+        raise InputError(f"--save-case saves one product, but {len(files)} files were given; give one file")
     steps = read_allow(",".join(allow)) if allow else None
 
     def examine_one(file: Path | None, output: str | None) -> Examined:
@@ -59,31 +79,40 @@ def check(
             )
 
     statuses = set()
-    for file in [*files] if files else [None]:
+    main_files: list[Path | None] = [*files] if files else [None]
+    for number, file in enumerate(main_files):
         try:
             sides = {output or str(file): examine_one(file, output) for output in out or [""]}
-            _print(file, sides, as_json)
+            if as_json:
+                _print_json(file, sides)
+            else:
+                _print_text(sides, strict, is_first=number == 0)
             statuses |= {_status(examined, strict) for examined in sides.values()}
             if save_case:
                 print(f"Wrote {_save(save_case, list(sides.values()), steps)}", file=sys.stderr)
         except InputError as error:
             print(f"gemmrepro: {error}", file=sys.stderr)
             statuses.add(Exit.BAD_INPUT)
-    raise typer.Exit(next(x for x in (Exit.BAD_INPUT, Exit.FINDING, Exit.INCONCLUSIVE, Exit.FINE) if x in statuses))
+    raise typer.Exit(min(statuses, key=_STATUSES.index))
 
 
-def _print(file: Path | None, sides: dict[str, Examined], as_json: bool) -> None:
-    comparison = {"comparison": compare(sides)} if len(sides) == 2 else {}
+def _print_text(sides: dict[str, Examined], strict: bool, is_first: bool) -> None:
+    paragraphs = [f"{name}: {describe(examined, strict)}" for name, examined in sides.items()]
+    if len(sides) > 1:
+        paragraphs.insert(0, textwrap.fill(compare(sides), WIDTH, break_long_words=False, break_on_hyphens=False))
+    if not is_first:
+        print()
+    print("\n\n".join(paragraphs), flush=True)
+
+
+def _print_json(file: Path | None, sides: dict[str, Examined]) -> None:
+    comparison = compare(sides) if len(sides) > 1 else None
     for name, examined in sides.items():
-        if as_json:
-            # JSON has no NaN or infinity, so they become strings.
-            fields = json.loads(json.dumps(examined.judgement.to_json()), parse_constant=str)
-            sided = {"out": name} | comparison if comparison else {}
-            print(json.dumps({"file": str(file or name)} | fields | sided), flush=True)
-        else:
-            print(f"{name}: {describe(examined)}", flush=True)
-    if comparison and not as_json:
-        print(comparison["comparison"])
+        # JSON has no NaN or infinity, so they become strings.
+        fields = json.loads(json.dumps(examined.judgement.to_json()), parse_constant=str)
+        if comparison:
+            fields |= {"out": name, "comparison": comparison}
+        print(json.dumps({"file": str(file or name)} | fields), flush=True)
 
 
 def _save(folder: Path, sides: list[Examined], allow: Collection[str] | None) -> Path:

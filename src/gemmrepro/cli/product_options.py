@@ -18,7 +18,8 @@ from gemmrepro.testing.checking.advice import Mistake, spelled
 from gemmrepro.testing.checking.given import DESCRIPTIONS, Given, checked_settings
 from gemmrepro.testing.checking.sources import gather
 
-TENSOR_PANEL = "Tensors: FILE, FILE:NAME, or a NAME in FILE"
+DTYPE_HELP = "The format of the call's inputs, such as bf16, if a and b are saved in another."
+TENSOR_PANEL = "Tensors: each is a file, FILE:NAME, or a NAME in the main file"
 _SETTING_PANEL = "What the tensors mean"
 
 _TENSORS = {name: row.help for name, row in OPERANDS.items()} | {name: row.help for name, row in STAND_INS.items()}
@@ -58,7 +59,7 @@ def with_product_options(command: Callable[..., None]) -> Callable[..., None]:
         options[name] = Annotated[str | None, typer.Option(help=text, metavar=metavar, rich_help_panel=_SETTING_PANEL)]
     flag = typer.Option("--swizzled", help=DESCRIPTIONS["swizzled"], rich_help_panel=_SETTING_PANEL)
     options["swizzled"] = Annotated[bool | None, flag]
-    text = "The format whose bits a tensor holds, as in b=uint4. It may be given for several."
+    text = "The format whose bits a tensor holds, as in b=uint4. Repeat it for several tensors."
     formats = typer.Option(help=text, metavar="NAME=FORMAT", rich_help_panel=_SETTING_PANEL)
     options["format"] = Annotated[list[str] | None, formats]
 

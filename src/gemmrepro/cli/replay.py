@@ -5,26 +5,38 @@ from typing import Annotated, Any
 
 import typer
 
-from gemmrepro.cli.product_options import ProductOptions, naming, with_product_options
+from gemmrepro.cli.product_options import DTYPE_HELP, ProductOptions, naming, with_product_options
 from gemmrepro.errors import InputError
 from gemmrepro.operation.files import save_tensors
-from gemmrepro.testing.checking.replaying import replay_given
+from gemmrepro.simulation.plan import parse
+from gemmrepro.simulation.replay import replay as run_plan
+from gemmrepro.testing.checking.product import size
+from gemmrepro.testing.checking.replaying import in_words, operands_for
+from gemmrepro.testing.checking.wording import labelled
+
+_FILE_HELP = "A .safetensors, .npz or .pt file with the tensors a and b (or weight). Its out, if any, is not read."
+_PLAN_HELP = "How the kernel adds, such as 'hopper split=4/64 out=bf16'. `gemmrepro check` prints an output's plan."
+_OUTPUT_HELP = "The .safetensors, .npz or .npy file to write. The tensor in it is named out."
 
 
 @with_product_options
 def replay(
-    file: Annotated[Path, typer.Argument(help="Holds a and b (or weight). Its out, if any, is not read.")],
-    plan: Annotated[str, typer.Option(help="As `gemmrepro check` prints it.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .safetensors, .npz or .npy file for out.")],
-    dtype: Annotated[str | None, typer.Option(help="The call's input format, if a and b are saved in another.")] = None,
+    file: Annotated[Path, typer.Argument(help=_FILE_HELP)],
+    plan: Annotated[str, typer.Option(help=_PLAN_HELP, metavar="WORDS")],
+    output: Annotated[Path, typer.Option("--output", "-o", help=_OUTPUT_HELP)],
+    dtype: Annotated[str | None, typer.Option(help=DTYPE_HELP, metavar="FORMAT")] = None,
     **product: Any,
 ) -> None:
-    """Compute a product on the CPU with the bits that a GPU following this plan would give."""
+    """Compute a product on the CPU, with the very bits that a GPU would give if it followed this plan."""
     options = ProductOptions.of(product)
+    parsed = parse(plan)
     if file.exists() and output.exists() and output.samefile(file):
         raise InputError(f"{output}: this would overwrite the inputs; give -o another name")
     with naming(file):
         given = options.gather(file, "a", "b")
     with naming(file, InputError):
-        out = replay_given(given, plan, dtype)
+        operands = operands_for(given, parsed, dtype)
+        out = run_plan(operands, parsed)
     save_tensors(output, {"out": out})
+    print(f"Wrote {output}. It holds `out` ({size(out.shape)}, {parsed.out}), which was computed on the CPU.")
+    print(labelled({"plan": str(parsed), "replay": in_words(parsed, operands)}))

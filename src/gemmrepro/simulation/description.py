@@ -1,4 +1,4 @@
-"""Plans and narrow steps in words."""
+"""What a plan does: the narrow steps that it takes, and the whole of it in words."""
 
 from dataclasses import replace
 
@@ -51,12 +51,13 @@ def narrow_steps(plan: Plan, piece: Product) -> list[Narrow]:
 
 
 def _casting_rounds(plan: Plan, piece: Product) -> bool:
+    """Whether the cast to 16 bits changes any input. An operand that is dequantised to 16 bits is not cast again."""
     converted = [side for side in SIDES if not (plan.dequantise in HALF_FORMATS and is_quantised(piece, side))]
     return not all(holds_exactly(plan.inputs, piece, side) for side in converted)
 
 
 def _dequantising_rounds(plan: Plan, piece: Product) -> bool:
-    """It does not where every value fits, as those of MX and NVFP4 formats do in bf16."""
+    """Whether dequantising changes any value. It changes none of an MX or NVFP4 format, which all fit in bf16."""
     exact = Plan(step="fma", dequantise="fp64", out=plan.out)
     rounded = replace(exact, dequantise=plan.dequantise, rounding=plan.rounding)
 
@@ -82,7 +83,9 @@ def _inputs(plan: Plan) -> list[str]:
         sentences.append(f"Quantised operands are dequantised to {plan.dequantise}{_DEQUANTISED[plan.rounding]}")
     if plan.inputs in SPLIT_FORMS:
         form, piece_format = SPLIT_FORMS[plan.inputs], format_after(plan.inputs).replace("tf32", "TF32")
-        passes = f"{len(form.passes)} passes over each {plan.tile} k" if plan.tile else f"{len(form.passes)} products"
+        passes = f"{len(form.passes)} products"
+        if plan.tile:
+            passes = f"{len(form.passes)} passes over each tile of {plan.tile} terms"
         sentences.append(f"Each input is split into {len(form.roundings)} {piece_format} pieces, for {passes}")
     elif plan.inputs:
         sentences.append(f"The inputs are {_ROUNDED[plan.inputs]}")
@@ -103,17 +106,18 @@ def _sum(plan: Plan, k: int) -> str:
     if plan.scales == "step":
         sentence += ", which apply the block scales themselves"
     if plan.block:
-        sentence += f", {plan.block} k at a time"
+        sentence += f", {plan.block} terms at a time"
     if plan.accumulator != "fp32":
         sentence += f", with an accumulator in {plan.accumulator}"
     if plan.chunk:
-        sentence += f", and moves the sum to an fp32 total every {plan.chunk} k"
+        sentence += f", and moves the running sum into an fp32 total after every {plan.chunk} terms"
     elif plan.slices(k) <= 1 and plan.lanes.parts == 1:
         sentence += ", in one pass along K"
     return sentence
 
 
 def _caveat(plan: Plan) -> str:
+    """Says so if no GPU's results have confirmed this arithmetic."""
     row = ARCHITECTURES[plan.step]
     if not row.measured or plan.scales == "step":
         return " (modelled, not measured)"
@@ -127,8 +131,10 @@ def _slices(plan: Plan, k: int) -> list[str]:
     sentences = []
     slices = plan.slices(k)
     if slices > 1:
-        shape = f"that take {plan.deal} k in turn" if plan.deal else f"of {plan.width(k)}"
-        actions = [f"splits K into {slices} parts {shape}"]
+        if plan.deal:
+            actions = [f"splits K into {slices} parts that take {_terms(plan.deal)} in turn"]
+        else:
+            actions = [f"splits K into {slices} parts of {_length_of_parts(plan, k)}"]
         if plan.partials != "fp32":
             actions.append(f"rounds each part's sum to {plan.partials} before it adds them")
         if plan.join != "fp32":
@@ -139,21 +145,32 @@ def _slices(plan: Plan, k: int) -> list[str]:
     return sentences
 
 
+def _length_of_parts(plan: Plan, k: int) -> str:
+    width = plan.width(k)
+    last = k - (plan.slices(k) - 1) * width
+    return _terms(width) if last == width else f"{_terms(width)} (the last has {last})"
+
+
+def _terms(count: int) -> str:
+    return "1 term" if count == 1 else f"{count} terms"
+
+
 def _lanes(plan: Plan, k: int) -> str:
     count, stripe = plan.lanes
-    shared = "Each part" if plan.slices(k) > 1 else "K"
+    shared = "each part" if plan.slices(k) > 1 else "K"
     joined = {"serial": "in order", "tree": "in a tree"}.get(plan.fold, "in stages")
     if stripe > 1 and count * stripe >= plan.width(k):
-        return f"{shared} is cut into runs of {stripe} k, whose sums are added {joined}"
-    sharers = f"{count} threads or warps, which take {stripe} k in turn"
-    return f"{shared} is shared among {sharers}, and whose sums are added {joined}"
+        return f"It cuts {shared} into runs of {stripe} terms, and adds their sums {joined}"
+    sharers = f"{count} threads or warps that take {_terms(stripe)} in turn"
+    return f"It shares {shared} among {sharers}, and adds their sums {joined}"
 
 
 def _finish(plan: Plan) -> list[str]:
     actions = [_SCALED[plan.scales]] if plan.scales in _SCALED else []
     late = {"adds C": plan.fuse, "adds the bias": plan.bias, "applies the activation": plan.activate}
-    if after := [action for action, when in late.items() if when == "late"]:
-        actions.append(f"rounds to {plan.out} before it {_listed(after)}")
+    after_rounding = [action for action, when in late.items() if when == "late"]
+    if after_rounding:
+        actions.append(f"rounds to {plan.out} before it {_listed(after_rounding)}")
     if plan.store == "cut":
         actions.append("cuts the result toward zero instead of rounding it")
     if plan.overflow:

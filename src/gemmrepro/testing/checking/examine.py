@@ -29,6 +29,7 @@ class Examined:
     operands: Operands
     out: Array
     judgement: Judgement
+    spelling: Spelling  # of the options that its advice names
     assumed: str = ""  # where that differs from how it was stored
     is_as_held: bool = True  # false if the operands were unpacked or rearranged, so that the user has no such tensors
 
@@ -83,7 +84,7 @@ def examine(
         assumed = [Reason("assumed-bits", {"stored": str(stored.roles["out"].dtype), "format": name_of(out.dtype)})]
     judgement = noted(found.judgement, found.notes + _short_groups(given, operands) + assumed, spelling)
     assumption = " ".join(sentence(reason, spelling) for reason in assumed)
-    return Examined(found.operands, found.out, judgement, assumption, _is_as_held(given, operands))
+    return Examined(found.operands, found.out, judgement, spelling, assumption, _is_as_held(given, operands))
 
 
 def _as_given(given: Given, operands: Operands, out: Array, allow: Sequence[Narrow] | None, judge: Judge) -> _Outcome:

@@ -1,7 +1,10 @@
 """A plan run on tensors as a user has them."""
 
 from gemmrepro.operation.formats import FORMATS, Array
-from gemmrepro.simulation.plan import parse
+from gemmrepro.operation.groups import split_groups
+from gemmrepro.operation.operands import Operands
+from gemmrepro.simulation.description import describe
+from gemmrepro.simulation.plan import Plan, parse
 from gemmrepro.simulation.replay import replay
 from gemmrepro.testing.checking.given import Given
 from gemmrepro.testing.checking.product import operands_of
@@ -9,8 +12,19 @@ from gemmrepro.testing.checking.widening import declared, narrowed_inputs
 
 
 def replay_given(given: Given, plan: str, dtype: str | None) -> Array:
-    inputs = {role: x for role, x in given.roles.items() if role != "out"}
-    operands, steps = operands_of(declared(inputs, dtype, None, given.packing), given.settings), parse(plan)
-    if not steps.inputs:  # as `check` reads inputs that were saved after `.float()`
-        operands = narrowed_inputs(operands, FORMATS[steps.out])
-    return replay(operands, steps)
+    parsed = parse(plan)
+    return replay(operands_for(given, parsed, dtype), parsed)
+
+
+def operands_for(given: Given, plan: Plan, dtype: str | None) -> Operands:
+    inputs = {role: tensor for role, tensor in given.roles.items() if role != "out"}
+    operands = operands_of(declared(inputs, dtype, None, given.packing), given.settings)
+    if plan.inputs:  # the plan converts them itself
+        return operands
+    return narrowed_inputs(operands, FORMATS[plan.out])  # as `check` takes inputs that were saved after `.float()`
+
+
+def in_words(plan: Plan, operands: Operands) -> str:
+    """What the plan does on these operands. Where groups cut K, the sizes are those of the longest group."""
+    parts = [operands] if operands.group_ends is None else [group.operands for group in split_groups(operands)]
+    return describe(plan, max(part.a.shape[-1] for part in parts)) + "."
