@@ -1,0 +1,75 @@
+"""The tutorials and the README's example print what they show. After a change of wording, run refresh.py."""
+
+import pytest
+from tutorials.blocks import PAGES, parts_of, read_blocks
+from tutorials.following import agrees, follow, obstacle
+from tutorials.refresh import refresh
+
+PARTS = [pytest.param(page, part, id=f"{page.stem}-{part}") for page in PAGES for part in parts_of(page)]
+
+SMALL_PAGE = """\
+```text file=answer.txt
+the sum is
+41
+```
+
+```diff file=answer.txt
+ the sum is
+-41
++42
+```
+
+```console exits=3
+$ cat answer.txt
+the sum is 40
+$ exit 3
+```
+
+```console gpu
+$ nvidia-smi
+not run here
+```
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "part"), PARTS)
+def test_each_command_prints_what_the_page_shows(page, part, tmp_path):
+    if reason := obstacle(part):
+        pytest.skip(reason)
+    for block, outputs in follow(read_blocks(page.read_text()), part, tmp_path):
+        for command, printed in zip(block.commands, outputs, strict=True):
+            assert agrees(command.shown, printed), f"`{command.line}` printed:\n{printed}\nand not:\n{command.shown}"
+
+
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.stem)
+def test_a_tutorial_has_no_block_that_is_never_run(page):
+    blocks = read_blocks(page.read_text())
+    assert [block.body for block in blocks if block.language != "console" and "file" not in block.options] == []
+
+
+@pytest.mark.parametrize(
+    ("shown", "printed", "expected"),
+    [
+        ("1 fault in 300 calls (5.0 s)\n", "1 fault in\n  300 calls (17.3 s)\n", True),
+        ("first\n...\nlast\n", "first\nsecond\nthird\nlast\n", True),
+        ("first\nlast\n", "first\nsecond\nlast\n", False),
+        ("mean error 0.0277\n", "mean error 0.0276\n", False),
+        ("6 slices\n", "7 slices\n", False),
+        ("", "a warning\n", False),
+    ],
+)
+def test_only_times_line_breaks_and_marked_omissions_may_differ(shown, printed, expected):
+    assert agrees(shown, printed) == expected
+
+
+def test_refreshing_replaces_stale_output_and_leaves_the_steps_that_did_not_run(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(SMALL_PAGE)
+    refresh(page, "cpu")
+    assert page.read_text() == SMALL_PAGE.replace("the sum is 40", "the sum is\n42")
+
+
+def test_a_command_with_another_exit_status_fails(tmp_path):
+    with pytest.raises(AssertionError, match="`exit 3` exited with 3"):
+        list(follow(read_blocks(SMALL_PAGE.replace(" exits=3", "")), "cpu", tmp_path))
