@@ -7,6 +7,7 @@ from pydantic import Field, StringConstraints, model_validator
 from gemmrepro.backends.base import CaseFile, Promising
 from gemmrepro.backends.description import Change, Library
 from gemmrepro.backends.neighbours import neighbours, read_source, with_headers_inside
+from gemmrepro.operation.problem import Problem
 
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 

@@ -6,17 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
-from gemmrepro.backends.description import (
-    CallDescription,
-    Change,
-    Detail,
-    Library,
-    assignments,
-    by,
-    placement,
-    plain_details,
-    size_in_words,
-)
+from gemmrepro.backends.description import CallDescription, Change, Detail, Library, placement, size_in_words
 from gemmrepro.backends.limits import COMPLEX_FORMATS, GEMM_FORMATS, beyond, complex_scalars, wrong_accumulator
 from gemmrepro.backends.nvidia_terms import arithmetic, compute_type_change, data_type, scalars, sizes, transposition
 from gemmrepro.backends.options import Accumulator, Size, fields
@@ -81,7 +71,8 @@ class Cublas(CudaBackend):
 
     def describe_call(self, problem: Problem) -> CallDescription:
         def factor(name: str, leading: str) -> str:
-            return f"{data_type(problem.format_of(name))}, {transposition(problem, name)}, {placement(problem, name, leading)}"
+            element_type = data_type(problem.format_of(name))
+            return f"{element_type}, {transposition(problem, name)}, {placement(problem, name, leading)}"
 
         mode = _MATH_MODES[self.math]
         if not self.reduced_precision_reduction:

@@ -9,17 +9,7 @@ from gemmrepro.backends.cublaslt.names import ALL_SCHEMES, SCHEMES, STAGES, TILE
 from gemmrepro.backends.cublaslt.scales import SCALE_TENSORS, has_scale_tensors, wrong_scale_tensors
 from gemmrepro.backends.cublaslt.terms import describe_call, describe_options
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
-from gemmrepro.backends.description import (
-    CallDescription,
-    Change,
-    Detail,
-    Library,
-    assignments,
-    by,
-    placement,
-    plain_details,
-    size_in_words,
-)
+from gemmrepro.backends.description import CallDescription, Change, Library
 from gemmrepro.backends.limits import COMPLEX_FORMATS, GEMM_FORMATS, beyond, complex_scalars, wrong_accumulator
 from gemmrepro.backends.options import Accumulator, Size, Slices, fields
 from gemmrepro.operation.problem import Problem

@@ -7,17 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
-from gemmrepro.backends.description import (
-    CallDescription,
-    Change,
-    Detail,
-    Library,
-    assignments,
-    by,
-    placement,
-    plain_details,
-    size_in_words,
-)
+from gemmrepro.backends.description import CallDescription, Change, Detail, plain_details, size_in_words
 from gemmrepro.backends.neighbours import with_headers_inside
 from gemmrepro.backends.options import Size, fields
 from gemmrepro.backends.user_code import Identifier, UserCode

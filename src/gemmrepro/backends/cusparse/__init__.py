@@ -6,17 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
-from gemmrepro.backends.description import (
-    CallDescription,
-    Change,
-    Detail,
-    Library,
-    assignments,
-    by,
-    placement,
-    plain_details,
-    size_in_words,
-)
+from gemmrepro.backends.description import CallDescription, Change, Detail, Library, placement
 from gemmrepro.backends.limits import GEMM_FORMATS, beyond
 from gemmrepro.backends.nvidia_terms import data_type, scalars, sizes
 from gemmrepro.backends.options import fields

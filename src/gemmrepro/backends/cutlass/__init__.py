@@ -9,17 +9,7 @@ from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
 from gemmrepro.backends.cutlass.hopper_parameters import ACTIVATIONS, hopper_parameters
 from gemmrepro.backends.cutlass.parameters import parameters
 from gemmrepro.backends.cutlass.terms import describe_call, describe_options
-from gemmrepro.backends.description import (
-    CallDescription,
-    Change,
-    Detail,
-    Library,
-    assignments,
-    by,
-    placement,
-    plain_details,
-    size_in_words,
-)
+from gemmrepro.backends.description import CallDescription, Change, Library
 from gemmrepro.backends.limits import GEMM_FORMATS, beyond, wrong_accumulator
 from gemmrepro.backends.options import Accumulator, Slices, fields
 from gemmrepro.operation.formats import FORMATS

@@ -8,17 +8,7 @@ from typing import Literal
 from pydantic import Field, JsonValue, field_validator
 
 from gemmrepro.backends.array_types import array_types
-from gemmrepro.backends.description import (
-    CallDescription,
-    Change,
-    Detail,
-    Library,
-    assignments,
-    by,
-    placement,
-    plain_details,
-    size_in_words,
-)
+from gemmrepro.backends.description import CallDescription, Change, Detail, plain_details
 from gemmrepro.backends.options import fields
 from gemmrepro.backends.python_source import python_worker
 from gemmrepro.backends.user_code import Identifier, UserCode

@@ -8,17 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from gemmrepro.backends.array_types import array_types
 from gemmrepro.backends.base import Backend
-from gemmrepro.backends.description import (
-    CallDescription,
-    Change,
-    Detail,
-    Library,
-    assignments,
-    by,
-    placement,
-    plain_details,
-    size_in_words,
-)
+from gemmrepro.backends.description import CallDescription, Change, Library
 from gemmrepro.backends.python_source import python_worker
 from gemmrepro.backends.torch.limits import CALLS, default_call, why_unsupported
 from gemmrepro.backends.torch.terms import describe_call, describe_options
