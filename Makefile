@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: report test
+.PHONY: report install test
 
 report: .venv/.installed
 	$(BIN)/snakemake --cores 1 report
+
+install: .venv/.installed
 
 test: .venv/.installed-for-tests
 	$(BIN)/ruff check .

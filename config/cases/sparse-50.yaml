@@ -18,12 +18,15 @@ implementations:
     storage: v2
     staging: faulty
     split_k: 7
-    label: &fault It has room for 4096 entries of a 128 x 64 tile, exactly 50%, and an upper tile's excess overwrites the lower tile's.
+    label: &fault >-
+      It has room for 4096 entries of a 128 x 64 tile, which is exactly 50%, and an upper tile's excess overwrites the
+      lower tile's. The zeros fall at random, so some tiles are fuller than the average: at 51% sparsity 225 of the
+      6,272 tiles overflow, and at 52% none does.
   sparse-v1: {backend: tiled-sparse, storage: v1, staging: faulty, split_k: 7, label: *fault}
   reference:
     backend: model
     plan: ampere split=2 join=fp16 out=fp16
-    label: A model of the reporter's cuBLAS, fitted to the ticket's totals.
+    label: It is a model of the reporter's cuBLAS, and was fitted to the ticket's totals.
   cublas: {backend: cublas}
   cusparse:
     backend: cusparse

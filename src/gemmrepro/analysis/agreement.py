@@ -1,34 +1,51 @@
 """Which outputs at one point agree bit for bit, across implementations and environments."""
 
-from gemmrepro.analysis.environments import Environment
-from gemmrepro.analysis.readings import Ledger
-from gemmrepro.results.schema import Row
+from gemmrepro.analysis.case_results import CaseResults
+from gemmrepro.analysis.environments import Environment, grouped
+from gemmrepro.analysis.result import Result
 
-Member = tuple[Environment, Row]
+Member = tuple[Environment, Result]
 
 
-def agreement(ledger: Ledger, point: str) -> dict[tuple[str, Environment], int]:
-    """By implementation and environment, a number that equal first repeats share.
+def agreement(data: CaseResults, point: str) -> list[dict[str, list[Environment]]]:
+    """Groups of equal first repeats. Each gives, by implementation, the environments whose output is in the group.
 
     Outputs of different sizes agree if they do where they overlap. That is not transitive, so an output joins a group
     only if it is known to equal one member and to differ from none.
     """
+    compared = data.comparisons[data.comparisons["point"] == point].dropna(subset="identical")
+    identical = {
+        (data.environment(row["environment"]), frozenset([row["left"], row["right"]])): row["identical"]
+        for row in compared.to_dict("records")
+    }
 
     def equal(one: Member, other: Member) -> bool | None:
-        if one[1]["output_sha256"] == other[1]["output_sha256"]:
+        """None if that is not known."""
+        if one[1].output_sha256 == other[1].output_sha256:
             return True
-        pair = (one[1]["implementation"], other[1]["implementation"])
-        if pair[0] == pair[1]:
+        names = frozenset([one[1].implementation, other[1].implementation])
+        if len(names) == 1:
             return False
-        comparison = ledger.comparison(one[0], point, pair) if one[0] == other[0] else None
-        return comparison["identical"] if comparison else None
+        return identical.get((one[0], names)) if one[0] == other[0] else None
 
     groups: list[list[Member]] = []
-    for name in ledger.implementations:
-        for environment in ledger.environments:
-            for row in ledger.rows(environment, name).get(point, [])[:1]:
-                if row["status"] == "ok":
-                    member = (environment, row)
-                    home = next((g for g in groups if {equal(member, other) for other in g} - {None} == {True}), None)
-                    groups.append([member]) if home is None else home.append(member)
-    return {(row["implementation"], where): index for index, group in enumerate(groups) for where, row in group}
+    for member in _outputs(data, point):
+        for group in groups:
+            answers = {equal(member, other) for other in group}
+            if True in answers and False not in answers:
+                group.append(member)
+                break
+        else:
+            groups.append([member])
+    return [_by_implementation(group) for group in groups]
+
+
+def _outputs(data: CaseResults, point: str) -> list[Member]:
+    rows = data.first_repeats_at(point)
+    rows = rows[rows["status"] == "ok"]
+    return [(data.environment(index), data.result(position)) for position, index in rows["environment"].items()]
+
+
+def _by_implementation(group: list[Member]) -> dict[str, list[Environment]]:
+    members = grouped(group, lambda member: member[1].implementation)
+    return {name: [environment for environment, _ in alike] for name, alike in members.items()}

@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gemmrepro.results.runs import CPU, MODELLED, NO_MACHINE
 from gemmrepro.results.schema import Row
@@ -13,7 +13,7 @@ from gemmrepro.toolkits.config import HOST
 T = TypeVar("T")
 K = TypeVar("K")
 
-Library = tuple[str, str, str]  # name, version, hash
+LoadedLibrary = tuple[str, str, str]  # name, version, hash
 
 # Those that do the arithmetic come first: they order toolkits, and name a version boundary.
 LIBRARY_NAMES = {
@@ -29,6 +29,8 @@ LIBRARY_NAMES = {
 # What CUDA's own libraries report of themselves. Any other name among a row's libraries is a package on PyPI.
 NOT_PACKAGES = ("cublasLt", "cublas", "cusparse", "cusparseLt", "cudart", "nvcc", "cutlass")
 
+_RELEASE = re.compile(r"([\w-]+)-(\d[\w.]*)")  # a part of a toolkit's name, such as triton-3.2.0
+
 
 @dataclass(frozen=True)
 class Environment:
@@ -39,18 +41,24 @@ class Environment:
     gpu: str = field(default="", compare=False)
     driver: str = field(default="", compare=False)
     containers: tuple[str, ...] = field(default=(), compare=False)
-    libraries: tuple[Library, ...] = field(default=(), compare=False)
+    libraries: tuple[LoadedLibrary, ...] = field(default=(), compare=False)
     dates: tuple[str, ...] = field(default=(), compare=False)
     recorded: bool = field(default=False, compare=False)
+    bisected: bool = field(default=False, compare=False)  # `bisect` made it, and ran only the ticket's own call
+    has_twin: bool = field(default=False, compare=False)  # it is `host`, and a locked toolkit has the same CUDA
 
     @property
     def version(self) -> str:
-        return f"{self.cuda} ({HOST})" if self.toolkit == HOST and self.cuda else self.toolkit
+        """CUDA's version if that is known, or else the toolkit's name."""
+        if self.toolkit != HOST or not self.cuda:
+            return self.toolkit
+        return f"{self.cuda} (installed)" if self.has_twin else self.cuda
 
     @property
-    def label(self) -> str:
-        toolkit = f"{HOST} {self.cuda}" if self.toolkit == HOST and self.cuda else self.toolkit
-        return ", ".join(filter(None, [self.place, toolkit]))
+    def varied(self) -> list[tuple[str, str]]:
+        """The releases that were swapped into its toolkit: ("cublas", "12.6.3.3") for 12.4+cublas-12.6.3.3."""
+        matches = [_RELEASE.fullmatch(part) for part in self.toolkit.split("+")[1:]]
+        return [(match[1], match[2]) for match in matches if match] if all(matches) else []
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -64,10 +72,15 @@ def numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version.partition("+")[0])))
 
 
-def libraries_of(rows: Iterable[Row]) -> list[Library]:
+def libraries_of(rows: Iterable[Mapping[str, Any]]) -> list[LoadedLibrary]:
     found = {(x["name"], x["version"] or "", x.get("sha256") or "") for row in rows for x in row.get("libraries") or ()}
+    return in_order(found)
+
+
+def in_order(libraries: Iterable[LoadedLibrary]) -> list[LoadedLibrary]:
+    """Each once, with those that do the arithmetic first."""
     rank = {name: index for index, name in enumerate(LIBRARY_NAMES)}
-    return sorted(found, key=lambda library: (rank.get(library[0], len(rank)), library))
+    return sorted(set(libraries), key=lambda library: (rank.get(library[0], len(rank)), library))
 
 
 def environments(results: Iterable[Row]) -> list[Environment]:
@@ -85,12 +98,39 @@ def named(found: Iterable[Environment]) -> list[Environment]:
         others = {name for other in names if other != machine for name in names[other]}
         return next(name for name in names[machine] if name not in others)
 
-    placed = [
-        replace(each, place=name) for machine in machines for name in [place(machine)] for each in machines[machine]
-    ]
-    return sorted(
-        placed, key=lambda e: (not e.gpu, not e.place, e.machine, numbers(e.cuda or e.toolkit) or (999,), e.toolkit)
-    )
+    placed = []
+    for machine, group in machines.items():
+        toolkits = {each.toolkit for each in group}
+        placed += [
+            replace(each, place=place(machine), has_twin=each.toolkit == HOST and each.cuda in toolkits)
+            for each in group
+        ]
+    return sorted(placed, key=_order)
+
+
+def merged(found: Iterable[Environment]) -> list[Environment]:
+    """Several cases' accounts of the same environments, as one each, in order."""
+
+    def merge(group: list[Environment]) -> Environment:
+        # A framework brings a CUDA runtime of its own, so a case that compiled knows the toolkit's version best.
+        fullest = max(group, key=lambda each: (each.gpu, any(x[0] == "nvcc" for x in each.libraries), each.cuda))
+        return replace(
+            fullest,
+            containers=tuple(dict.fromkeys(x for each in group for x in each.containers)),
+            libraries=tuple(in_order(x for each in group for x in each.libraries)),
+            dates=tuple(sorted({x for each in group for x in each.dates})),
+            recorded=any(each.recorded for each in group),
+            bisected=all(each.bisected for each in group),
+        )
+
+    return named(merge(group) for group in grouped(found, lambda each: each).values())
+
+
+def _order(each: Environment) -> tuple[object, ...]:
+    """GPUs come before CPUs. On one machine the oldest toolkit comes first, and one of unknown age last."""
+    age = numbers(each.cuda or each.toolkit)
+    varied = [numbers(version) for _, version in each.varied]
+    return not each.gpu, not each.place, each.machine, not age, age, varied, each.toolkit
 
 
 def _names(each: Environment) -> list[str]:

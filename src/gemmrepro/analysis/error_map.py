@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from gemmrepro import atomic
+from gemmrepro.analysis.result import Result
 from gemmrepro.cases.case import Case
 from gemmrepro.judge.exact import quick_exact
 from gemmrepro.operation.complex import as_real, interleaved, is_complex
@@ -20,7 +21,6 @@ from gemmrepro.operation.groups import cut_axis, split_groups
 from gemmrepro.operation.operands import Operands
 from gemmrepro.operation.product import Product
 from gemmrepro.results.runs import StoredRun, run_path, store_of
-from gemmrepro.results.schema import Row
 from gemmrepro.runner.inputs import Inputs
 from gemmrepro.runner.records import Run
 
@@ -36,16 +36,16 @@ class ErrorMap:
     errors: list[list[float]]  # infinite where a NaN or an infinity is out of place
 
 
-def error_map(case: Case, row: Row | None, results: Path, recorded: Path | None = None) -> ErrorMap | None:
-    """Of a row of the runs in those folders. None if its output was not kept."""
+def error_map(case: Case, result: Result, results: Path, recorded: Path | None = None) -> ErrorMap | None:
+    """Of a result of the runs in those folders. None if its output was not kept."""
     store = store_of(results, recorded)
-    if not row or not row["output_sha256"] or not store.has(row["output_sha256"]):
+    if not result.output_sha256 or not store.has(result.output_sha256):
         return None
-    root = recorded if recorded and row["recorded"] else results
-    stored = StoredRun(Run.read(run_path(root, row["machine"], row["toolkit"], case.name)))
-    series, point = next((series, point) for series, point in case.jobs.points() if point.name == row["point"])
-    job = next(job for job in series.implementations if job.name == row["implementation"])
-    output = next(out for _, out in stored.results(series, point, job) if out and out.sha256 == row["output_sha256"])
+    root = recorded if recorded and result.recorded else results
+    stored = StoredRun(Run.read(run_path(root, result.machine, result.toolkit, case.name)))
+    series, point = next((series, point) for series, point in case.jobs.points() if point.name == result.point)
+    job = next(job for job in series.implementations if job.name == result.implementation)
+    output = next(out for _, out in stored.results(series, point, job) if out and out.sha256 == result.output_sha256)
     tensors = Inputs(Path(case.jobs.folder)).of(series, point, job)
     out = store.get(output, tensors.operands)
     assert out is not None
@@ -91,14 +91,14 @@ def _errors(piece: Product) -> Array:
         return np.where(finite, np.abs(got - exact), np.where(differ(got, rounded), np.inf, 0))
 
 
-def cached_error_map(case: Case, results: Path, recorded: Path | None, row: Row | None) -> ErrorMap | None:
+def cached_error_map(case: Case, results: Path, recorded: Path | None, result: Result) -> ErrorMap | None:
     """A map costs a whole exact product, so `results` keeps it by the hashes of the inputs and the output."""
-    if not row or not row["output_sha256"]:
+    if not result.output_sha256:
         return None
-    key = hashlib.sha256(f"{row['inputs_sha256']} {row['output_sha256']}".encode()).hexdigest()
+    key = hashlib.sha256(f"{result.inputs_sha256} {result.output_sha256}".encode()).hexdigest()
     path = results / "maps" / f"{VERSION}-{key}.json"
     with suppress(FileNotFoundError, ValueError):  # one that is damaged is made again
         return ErrorMap(**json.loads(path.read_bytes()))
-    if found := error_map(case, row, results, recorded):
+    if found := error_map(case, result, results, recorded):
         atomic.write_bytes(path, json.dumps(vars(found)).encode())
     return found

@@ -46,10 +46,11 @@ def tables_of(
     parts = [rows_of(case, stored, judgements) for stored in runs]
     parts += [rows_of(case, _absent(case, toolkit), {}, reason) for toolkit in toolkits if toolkit not in covered]
     results, comparisons = ([row for part in parts for row in part[i]] for i in (0, 1))
-    symptom = statuses(case, results, comparisons)
+    results_table = table(results, RESULTS)
+    symptom = statuses(case, results_table, table(comparisons, COMPARISONS))
     for row in comparisons:
         row["symptom"] = symptom[row["machine"], row["toolkit"]]
-    return table(results, RESULTS), table(comparisons, COMPARISONS)
+    return results_table, table(comparisons, COMPARISONS)
 
 
 def _absent(case: Case, toolkit: str) -> StoredRun:

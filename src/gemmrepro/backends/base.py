@@ -1,6 +1,7 @@
 """What every backend offers."""
 
 import os
+import re
 import shlex
 from abc import ABC, abstractmethod
 from pathlib import Path, PosixPath
@@ -160,8 +161,13 @@ class Backend(BaseModel, ABC):
         return [*changes, Change("dirty_workspace", f"Fill the workspace with {filling} before the call")]
 
 
+def is_secret(variable: str) -> bool:
+    """Whether the name of an environment variable looks like that of a token, a key or a password."""
+    return bool(re.search(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)KEY($|_)|(^|_)AUTH($|_)", variable, re.IGNORECASE))
+
+
 def _variables(env: dict[str, str]) -> list[str]:
-    return [f"{name}={shlex.quote(value)}" for name, value in env.items()]
+    return [f"{name}={'...' if is_secret(name) else shlex.quote(value)}" for name, value in env.items()]
 
 
 def _named(backend: Backend) -> str:

@@ -4,11 +4,14 @@ from functools import partial
 from pathlib import Path
 
 from gemmrepro import atomic
+from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.error_map import cached_error_map
+from gemmrepro.analysis.findings import findings
 from gemmrepro.cases.case import load_case
+from gemmrepro.evidence.page import section_of
 from gemmrepro.progress import progress
-from gemmrepro.report.page import render
-from gemmrepro.report.section import section
+from gemmrepro.report.page import page
+from gemmrepro.report.reproduction import WholeCase
 from gemmrepro.report.terminal import overview
 from gemmrepro.results.schema import read_tables
 from gemmrepro.toolkits.project import Project
@@ -19,9 +22,9 @@ def render_report(output: Path, folder: Path, cases: list[Path]) -> None:
     project, sections = Project.load(), []
     with progress("Writing the findings", len(cases)) as advance:
         for case in map(load_case, cases):
-            results, comparisons = (table.to_pylist() for table in read_tables(folder / case.name))
+            data = CaseResults(case, *read_tables(folder / case.name))
             map_of = partial(cached_error_map, case, project.results, project.recorded)
-            sections.append(section(case, results, comparisons, map_of))
+            sections.append(section_of(data, findings(data), WholeCase.of(case.path), map_of))
             advance()
-    atomic.write_bytes(output, render(sections).encode())
+    atomic.write_bytes(output, page(sections).encode())
     print(f"\n{overview([each.findings for each in sections])}\n\nThe report is {output}\n")

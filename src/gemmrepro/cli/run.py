@@ -1,17 +1,21 @@
 """gemmrepro run."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gemmrepro import atomic
+from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.error_map import error_map
 from gemmrepro.analysis.findings import findings
 from gemmrepro.analysis.single import run_case
 from gemmrepro.cases.case import load_case
 from gemmrepro.cli.status import Exit
-from gemmrepro.report.page import render_case
+from gemmrepro.evidence.page import section_of
+from gemmrepro.report.page import page
+from gemmrepro.report.reproduction import WholeCase
 from gemmrepro.report.terminal import account
 from gemmrepro.results.schema import Row
 from gemmrepro.toolkits.config import HOST
@@ -28,13 +32,14 @@ def run(
     """Run one case on this machine, and judge it."""
     project, case = Project.load(), load_case(file)
     folder = output or Path("results/single", case.name)
-    results, comparisons = (table.to_pylist() for table in run_case(project, case, folder, toolkit))
-    found = findings(case, results, comparisons)
+    results, comparisons = run_case(project, case, folder, toolkit)
+    data = CaseResults(case, results, comparisons)
+    found = findings(data)
     print(account(found), flush=True)
-    page = render_case(case, results, comparisons, error_map(case, found.telling, folder))
-    atomic.write_bytes(folder / "report.html", page.encode())
+    part = section_of(data, found, WholeCase.of(file), partial(error_map, case, results=folder))
+    atomic.write_bytes(folder / "report.html", page([part]).encode())
     print(f"\nThe report is {folder / 'report.html'}")
-    raise typer.Exit(exit_status(results))
+    raise typer.Exit(exit_status(results.to_pylist()))
 
 
 def exit_status(rows: list[Row]) -> Exit:

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from gemmrepro.analysis.diff import diff
 from gemmrepro.analysis.environments import environments, grouped, libraries_of
-from gemmrepro.analysis.findings.words import extent
-from gemmrepro.analysis.readings import Ledger
+from gemmrepro.analysis.points import points_named
+from gemmrepro.analysis.tables import tables_of
+from gemmrepro.cases.case import Case
 from gemmrepro.errors import InputError
-from gemmrepro.evidence.bundle.contents import Contents, rows
+from gemmrepro.evidence.bundle.contents import Contents
+from gemmrepro.report.wording import say
 from gemmrepro.results.produce import run_jobs
 from gemmrepro.results.runs import StoredRun, run_path
 from gemmrepro.results.schema import Row
@@ -44,9 +46,10 @@ def rerun(project: Project, contents: Contents, toolkit: str, folder: Path) -> R
     stored.run.write(run_path(folder, stored.machine, toolkit, case.name))
     if result := stored.run.unimportable():
         raise Unimportable(f"{result.implementation}: {result.reason}")
-    results, comparisons = rows(case, [stored], {})
-    ledger = Ledger(case, results, comparisons)
-    lines = [f"Here ({ledger.environments[0].label}), the symptom is {_symptom(comparisons)}."]
+    results, comparisons = (table.to_pylist() for table in tables_of(case, [stored], {}))
+    lines = [
+        f"Here ({say('phrases.environment_name', environments(results)[0])}), the symptom is {_symptom(comparisons)}."
+    ]
     for reason, absent in grouped((row for row in results if row["status"] != "ok"), lambda row: row["reason"]).items():
         lines.append(
             f"  {absent[0]['status']}: {', '.join(dict.fromkeys(r['implementation'] for r in absent))}: {reason}"
@@ -56,7 +59,8 @@ def rerun(project: Project, contents: Contents, toolkit: str, folder: Path) -> R
             [r for r in side if (r["machine"], r["toolkit"]) == (there.machine, there.toolkit)]
             for side in contents.rows
         )
-        lines += ["", f"In the bundle ({there.label}), the symptom is {_symptom(pairs)}.", *_against(ledger, old)]
+        lines += ["", f"In the bundle ({say('phrases.environment_name', there)}), the symptom is {_symptom(pairs)}."]
+        lines += _against(case, old, results)
     return Rerun(results, lines)
 
 
@@ -64,12 +68,12 @@ def _symptom(comparisons: list[Row]) -> str:
     return str(comparisons[0]["symptom"]) if comparisons else "not-run"
 
 
-def _against(ledger: Ledger, old: list[Row]) -> list[str]:
+def _against(case: Case, old: list[Row], new: list[Row]) -> list[str]:
     """`diff` pairs the rows; a time says little from one machine to another, and is left out."""
-    changed = diff(old, ledger.results)
+    changed = diff(old, new)
     if not changed.compared:
         return ["  No job ran both there and here."]
-    here = {(row["point"], row["implementation"]): row for row in ledger.results}
+    here = {(row["point"], row["implementation"]): row for row in new}
     kinds = [
         (
             f"the verdict {before} becomes {after}" if kind == "verdict" else f"other {kind}",
@@ -84,9 +88,9 @@ def _against(ledger: Ledger, old: list[Row]) -> list[str]:
     for (kind, name, variant), group in grouped(
         kinds, lambda x: (x[0], x[1]["implementation"], x[1]["variant"])
     ).items():
-        lines.append(
-            f"  {name}: {kind} at {extent(ledger, [row for _, row in group])}{f' ({variant})' * bool(variant)}"
-        )
-    before, after = ({(name, version) for name, version, _ in libraries_of(side)} for side in (old, ledger.results))
+        series = next(each for each in case.series if each.variant == variant)
+        points = say("phrases.points", points_named(series, [row["point"] for _, row in group]))
+        lines.append(f"  {name}: {kind} at {points} ({variant})" if variant else f"  {name}: {kind} at {points}")
+    before, after = ({(name, version) for name, version, _ in libraries_of(side)} for side in (old, new))
     was, now = (", ".join(map(" ".join, sorted(only))) or "nothing" for only in (before - after, after - before))
     return [*lines, "  The same libraries." if before == after else f"  Loaded only there: {was}. Only here: {now}."]

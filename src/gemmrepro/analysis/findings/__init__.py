@@ -1,105 +1,112 @@
-"""What a case's rows establish, as plain sentences and tables. docs/report.md gives each rule."""
+"""What a case's results establish, as data. report/words/ puts it into words, and docs/report.md has the rules."""
 
-import re
 from dataclasses import dataclass
 
-from gemmrepro.analysis.environments import grouped
-from gemmrepro.analysis.findings.advice import advice
-from gemmrepro.analysis.findings.answer import Answer
-from gemmrepro.analysis.findings.blame import which_side
-from gemmrepro.analysis.findings.candidates import Candidate, candidates, modelled
-from gemmrepro.analysis.findings.causes import why
+from gemmrepro.analysis.case_results import CaseResults
+from gemmrepro.analysis.checks import STATUSES, Check, Status
+from gemmrepro.analysis.environments import Environment, grouped
+from gemmrepro.analysis.findings.advice import Advice, advice
+from gemmrepro.analysis.findings.answer import Answer, answer
+from gemmrepro.analysis.findings.calls import Call, calls
+from gemmrepro.analysis.findings.causes import Explanation, OtherVariant, Padding, explanations, other_variants, padding
 from gemmrepro.analysis.findings.controls import Trial, trials
+from gemmrepro.analysis.findings.examples import Example, examples, forced_example
 from gemmrepro.analysis.findings.faults import Fault, faults
-from gemmrepro.analysis.findings.happens import happens
-from gemmrepro.analysis.findings.outcomes import Outcome, outcomes
-from gemmrepro.analysis.findings.stories import stories, suspect
-from gemmrepro.analysis.findings.sweeps import SweepRule, sweep_rules
-from gemmrepro.analysis.findings.versions import Boundary, versions
-from gemmrepro.analysis.findings.words import names
-from gemmrepro.analysis.readings import Ledger, Reading, is_wrong
-from gemmrepro.analysis.symptoms import STATUSES, Status
+from gemmrepro.analysis.findings.outcomes import Gap, Outcome, gaps, outcomes
+from gemmrepro.analysis.findings.sweeps import Spread, SweepRule, spreads, sweep_rules
+from gemmrepro.analysis.findings.ticket import Candidate, TicketFigure, candidates, ticket_figures
+from gemmrepro.analysis.findings.versions import History, histories
+from gemmrepro.analysis.result import Result
 from gemmrepro.cases.case import Case
-from gemmrepro.results.schema import Row
 
 
 @dataclass(frozen=True)
 class Findings:
-    """Sentences are plain text, with names and settings between backticks. They may hold text from the case file."""
-
-    case: str
-    title: str
-    status: Status
-    answers: list[Answer]  # does it happen, which side is wrong, why, under which versions, what to do
-    outcomes: list[Outcome]  # one for each environment
-    workaround: str  # empty unless a control removed the symptom
-    telling: Row | None  # the measured result that says the most
-    stories: list[Reading]  # the first holds `telling` and what it was compared with, unless a fault lies elsewhere
-    faults: list[Fault]
+    case: Case
+    environments: list[Environment]
+    answer: Answer  # is it a bug?
+    examples: list[Example]  # one for each variant that the ticket speaks of, the most important first
+    forced: Example | None  # the forced pair, if that shows the symptom and is none of the examples
+    explanations: list[Explanation]
+    calls: list[Call]
+    spreads: list[Spread]
     rules: list[SweepRule]
-    boundaries: list[Boundary]
+    histories: list[History]
+    advice: list[Advice]
+    outcomes: list[Outcome]  # one for each environment
+    gaps: list[Gap]
+    faults: list[Fault]
     trials: list[Trial]
+    other_variants: list[OtherVariant]
+    padding: Padding | None
+    ticket_figures: list[TicketFigure]
     candidates: list[Candidate]
-    modelled: list[str]
-    notes: dict[str, str]  # by implementation
 
     @property
-    def headline(self) -> list[str]:
-        """The lead of each answer, and then the notes that it needs."""
-        lead = [text for answer in self.answers for text in answer.lead]
-        return lead + self.notes_on(" ".join(lead))
+    def status(self) -> Status:
+        return min((outcome.status for outcome in self.outcomes), key=STATUSES.index, default="not-run")
 
     @property
-    def gist(self) -> list[str]:
-        """Shorter still."""
-        first = [text for answer in self.answers for text in answer.gist]
-        return first + self.notes_on(" ".join(first), short=True)
+    def checks(self) -> list[Check]:
+        return [example.check for example in self.examples]
 
-    def notes_on(self, text: str, short: bool = False) -> list[str]:
-        """What a reader must know of the implementations that `text` names; if `short`, each note's first sentence."""
-        notes = {name: note.partition(". ")[0] if short else note for name, note in self.notes.items()}
-        named = set(re.findall(r"`([\w.+-]+)`", text))
-        alike = grouped((name for name in notes if name in named), notes.__getitem__)
-        return [f"{names(group)}: {note.rstrip('. ')}." for note, group in alike.items()]
+    @property
+    def key_result(self) -> Result | None:
+        """The measured result that says the most: a wrong one, if there is any."""
+        results = list(self.answer.culprits)
+        if self.answer.other_bug:
+            results.append(self.answer.other_bug.example)
+        results += [check.suspect for check in self.checks[:1]]
+        return next((result for result in results if result.origin == "measured"), None)
+
+    @property
+    def described(self) -> list[Result]:
+        """One result of each implementation that the verdict and its examples speak of."""
+        checks = [*filter(None, [self.answer.check]), *self.checks]
+        results = [side for check in checks if check.status != "not-run" for side in check.sides]
+        if self.answer.other_bug:
+            results.append(self.answer.other_bug.example)
+        return [alike[0] for alike in grouped(results, lambda result: result.implementation).values()]
+
+    @property
+    def exact_figures(self) -> int:
+        """How many figures the ticket gives, if the first example's environment has them all to the last digit."""
+        wanted = sum(len(seen.reported) for seen in self.case.symptom.observations)
+        unforced = [each for each in self.ticket_figures if not each.check.forced]
+        exact = [each for each in unforced if each.is_exact_in(self.checks[0].environment)]
+        return wanted if len(exact) == wanted else 0
+
+    @property
+    def lacks_tickets_gpu(self) -> bool:
+        """Whether the ticket names a GPU that did not run the case."""
+        wanted = self.case.document.ticket.gpu.lower()
+        return bool(wanted) and not any(wanted in each.gpu.lower() for each in self.environments)
 
 
-def findings(case: Case, results: list[Row], comparisons: list[Row]) -> Findings:
-    """From one case's rows of the two Parquet files."""
-    return findings_of(Ledger(case, results, comparisons))
-
-
-def findings_of(ledger: Ledger) -> Findings:
-    told, wrong, tried, guesses = stories(ledger), faults(ledger), trials(ledger), candidates(ledger)
-    table, rules = outcomes(ledger, wrong), sweep_rules(ledger, told)
-    when, boundaries = versions(ledger, told)
-    what_to_do, workaround = advice(ledger, told, tried, boundaries, wrong)
-    jobs = [job for series in ledger.case.series for job in series.implementations]
+def findings(data: CaseResults) -> Findings:
+    all_faults, all_trials = faults(data), trials(data)
+    chosen = examples(data)
+    checks = [example.check for example in chosen]
+    verdict = answer(data, checks, all_faults)
+    explained = explanations(checks, all_faults)
     return Findings(
-        case=ledger.case.name,
-        title=ledger.case.document.title,
-        status=min((outcome.status for outcome in table), key=STATUSES.index, default="not-run"),
-        answers=[
-            happens(ledger, told, rules),
-            which_side(ledger, told, wrong),
-            why(ledger, told, wrong),
-            when,
-            what_to_do,
-        ],
-        outcomes=table,
-        workaround=workaround,
-        telling=_telling(told, wrong),
-        stories=told,
-        faults=wrong,
-        rules=rules,
-        boundaries=boundaries,
-        trials=tried,
-        candidates=guesses,
-        modelled=modelled(ledger, guesses),
-        notes={job.name: job.note for job in jobs if job.note},
+        case=data.case,
+        environments=data.environments,
+        answer=verdict,
+        examples=chosen,
+        forced=forced_example(data, checks),
+        explanations=explained,
+        calls=calls(data, verdict),
+        spreads=spreads(data, checks),
+        rules=sweep_rules(data, checks),
+        histories=histories(data, checks),
+        advice=advice(checks, all_trials),
+        outcomes=outcomes(data, all_faults),
+        gaps=gaps(data),
+        faults=all_faults,
+        trials=all_trials,
+        other_variants=other_variants(data, checks, explained),
+        padding=padding(data),
+        ticket_figures=ticket_figures(data),
+        candidates=candidates(data),
     )
-
-
-def _telling(told: list[Reading], wrong: list[Fault]) -> Row | None:
-    rows = [suspect(story) for story in told[:1] if story.shows]
-    rows += [fault.row for fault in wrong if is_wrong(fault.row)] + [suspect(story) for story in told[:1]]
-    return next((row for row in rows if row["origin"] == "measured"), None)

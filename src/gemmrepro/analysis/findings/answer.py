@@ -1,19 +1,78 @@
-"""One of the five things that a maintainer asks."""
+"""Is it a bug? Only a measured output can make it one, and only judged outputs can clear it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import pandas as pd
+
+from gemmrepro.analysis.case_results import CaseResults
+from gemmrepro.analysis.checks import Check
+from gemmrepro.analysis.environments import Environment
+from gemmrepro.analysis.findings.faults import Fault
+from gemmrepro.analysis.result import Result
+
+# `unpromised` is reduced precision that nothing allows or forbids. `not-seen` is a symptom that did not show.
+Kind = Literal["bug", "undecided", "unpromised", "harmless", "not-seen", "not-run"]
+KINDS: tuple[Kind, ...] = get_args(Kind)  # the gravest first
 
 
 @dataclass(frozen=True)
 class Answer:
-    question: str
-    lead: list[str]  # empty where there is nothing to say
-    more: list[str] = field(default_factory=list)
-    brief: int = 1  # how many of the lead's items a summary needs
+    kind: Kind
+    check: Check | None  # what it rests on
+    culprits: list[Result]  # the sides of that check which make it a bug
+    other_bug: Fault | None  # a wrong output at some other call, if the ticket's own symptom is no bug
+    bug_free: list[Environment]  # where that other call is right
 
     @property
-    def sentences(self) -> list[str]:
-        return [*self.lead, *self.more]
+    def has_bug(self) -> bool:
+        return self.kind == "bug" or self.other_bug is not None
 
     @property
-    def gist(self) -> list[str]:
-        return self.lead[: self.brief]
+    def order(self) -> tuple[bool, int]:
+        """A key that sorts bugs first."""
+        return not self.has_bug, KINDS.index(self.kind)
+
+
+def answer(data: CaseResults, examples: list[Check], faults: list[Fault]) -> Answer:
+    check = gravest(data, examples, data.checks)
+    kind = kind_of(data, check) if check else "not-run"
+    if check and kind == "bug":
+        return Answer(kind, check, culprits(data, check), None, [])
+    other_bug = next((fault for fault in faults if fault.is_bug), None)
+    return Answer(kind, check, [], other_bug, _where_it_is_right(data, other_bug) if other_bug else [])
+
+
+def _where_it_is_right(data: CaseResults, fault: Fault) -> list[Environment]:
+    checks = data.checks_of((fault.implementation,))
+    checks = checks[checks["point"].isin(fault.points.names)]
+    right = (~checks["at_fault"] & ~checks["unjudged"]).groupby(checks["environment"]).sum()
+    return [data.environment(index) for index in right.index[right == len(fault.points)]]
+
+
+def gravest(data: CaseResults, examples: list[Check], among: pd.DataFrame) -> Check | None:
+    """One of the examples, unless an output of the ticket's own call has no verdict. That could be the bug."""
+    unjudged = among[(among["observation"] >= 0) & ~among["forced"] & among["unjudged"]]
+    if not unjudged.empty:
+        examples = [*examples, data.best(unjudged)]
+    return min(examples, key=lambda check: KINDS.index(kind_of(data, check)), default=None)
+
+
+def kind_of(data: CaseResults, check: Check) -> Kind:
+    if check.status == "not-run":
+        return "not-run"
+    if culprits(data, check):
+        return "bug"
+    # A side that is wrong here is a model, which proves nothing.
+    if check.shows is None or any(side.wrong or side.verdict in (None, "inconclusive") for side in check.sides):
+        return "undecided"
+    if any(side.is_unpromised for side in check.sides):
+        return "unpromised"
+    return "harmless" if check.shows else "not-seen"
+
+
+def culprits(data: CaseResults, check: Check) -> list[Result]:
+    """A failed job may be the fault of the machine or of the case. So it counts only if the ticket reports a crash."""
+    crash_counts = data.symptom.crash and len(check.sides) == 1
+    measured = (side for side in check.sides if side.origin == "measured")
+    return [side for side in measured if side.wrong or (crash_counts and side.crashed)]

@@ -1,47 +1,88 @@
-"""The same subjects in two environments."""
+"""The same subjects in two environments, compared at the points that both ran."""
 
-from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
 
-from gemmrepro.analysis.findings.words import main_kernel
-from gemmrepro.analysis.readings import Reading
-from gemmrepro.results.schema import Row
+import pandas as pd
 
-Track = dict[str, Reading]  # by point, in one environment
+from gemmrepro.analysis.case_results import CaseResults
+from gemmrepro.analysis.checks import Check
+from gemmrepro.analysis.environments import Environment
+from gemmrepro.analysis.result import Result
+
+Fact = Literal["kernel", "split_k", "reduction"]
 
 
-def first(track: Track) -> Reading:
-    return next(iter(track.values()))
+@dataclass(frozen=True)
+class Track:
+    """The decided checks of some subjects, in one variant and one environment."""
+
+    first: Check
+    checks: pd.DataFrame
+
+    @property
+    def environment(self) -> Environment:
+        return self.first.environment
 
 
-def contrast(one: Track, other: Track) -> tuple[Reading, Reading] | None:
-    """If only one shows the symptom at the points that both ran: the good and the bad reading at one of them."""
-    ours, theirs = ([r for point, r in x.items() if r.shows and point in y] for x, y in ((one, other), (other, one)))
-    if bool(ours) == bool(theirs):
+@dataclass(frozen=True)
+class Switch:
+    """Something that the library chose differently for the same call."""
+
+    implementation: str
+    fact: Fact
+    before: str | int
+    after: str | int
+
+
+def tracks(data: CaseResults, checks: pd.DataFrame) -> list[Track]:
+    return [Track(data.check(group.index[0]), group) for _, group in checks.groupby("environment")]
+
+
+def side_by_side(one: Track, other: Track) -> pd.DataFrame:
+    """The columns of `other` end in _other. `label` is a check's label in the case's checks."""
+    ours, theirs = (track.checks.reset_index(names="label") for track in (one, other))
+    return ours.merge(theirs, on="point", suffixes=("", "_other"))
+
+
+def contrast(data: CaseResults, one: Track, other: Track) -> tuple[Check, Check] | None:
+    """If only one of the two shows the symptom: the check without it and the check with it, at the same point."""
+    both = side_by_side(one, other)
+    if both["shows"].any() == both["shows_other"].any():
         return None
-    bad = min(ours or theirs, key=lambda reading: reading.seen is None)
-    return (other if ours else one)[bad.point], bad
+    showing = both[both["shows"] | both["shows_other"]]
+    row = showing.iloc[int((showing["observation"] >= 0).argmax())]  # at the ticket's own point, if that shows it
+    ours, theirs = data.check(row["label"]), data.check(row["label_other"])
+    return (theirs, ours) if ours.shows else (ours, theirs)
 
 
-def same_bits(one: Track, other: Track, implementations: Collection[str]) -> bool:
-    """At every point that both ran."""
-    sides = (
-        each for point in one.keys() & other.keys() for each in zip(one[point].sides, other[point].sides, strict=True)
-    )
-    hashes = [(x["output_sha256"], y["output_sha256"]) for x, y in sides if x["implementation"] in implementations]
-    return bool(hashes) and all(x and x == y for x, y in hashes)
+def same_bits(data: CaseResults, one: Track, other: Track) -> list[str]:
+    """The subjects whose outputs are equal at every point that both ran."""
+    both, hashes = side_by_side(one, other), data.results["output_sha256"]
+    same = []
+    for name, column in zip(one.first.subjects, ("left_row", "right_row"), strict=False):
+        ours, theirs = (
+            hashes.iloc[both[each].to_numpy()].reset_index(drop=True) for each in (column, f"{column}_other")
+        )
+        if len(both) and (ours.notna() & (ours == theirs)).all():
+            same.append(name)
+    return same
 
 
-def changes(old: Reading, new: Reading) -> str:
-    """In kernel, split count and reduction scheme, where both runs recorded them."""
-    parts = []
-    for before, after in zip(old.sides, new.sides, strict=True):
-        was, now = _facts(before), _facts(after)
-        if moved := [f"{name} {was[name]} → {now[name]}" for name in was if name in now and was[name] != now[name]]:
-            parts.append(f"`{before['implementation']}` changes {', '.join(moved)}")
-    return "; ".join(parts)
+def switches(old: Check, new: Check) -> list[Switch]:
+    """Only what both runs recorded can be compared."""
+    found = []
+    for old_side, new_side in zip(old.sides, new.sides, strict=True):
+        before, after = _facts(old_side), _facts(new_side)
+        changed = [fact for fact in before if fact in after and before[fact] != after[fact]]
+        found += [Switch(old_side.implementation, fact, before[fact], after[fact]) for fact in changed]
+    return found
 
 
-def _facts(row: Row) -> dict[str, object]:
-    main = f"`{main_kernel(row)}`" if row["kernels"] else None
-    facts = {"kernel": main, "split count": row["split_k"], "reduction scheme": row["reduction"]}
-    return {name: value for name, value in facts.items() if value is not None}
+def _facts(result: Result) -> dict[Fact, str | int]:
+    facts: dict[Fact, str | int | None] = {
+        "kernel": result.main_kernel or None,
+        "split_k": result.split_k,
+        "reduction": result.reduction,
+    }
+    return {fact: value for fact, value in facts.items() if value is not None}

@@ -1,116 +1,166 @@
-"""What each control did to the symptom, at the points where that showed without it."""
+"""What each control did to the symptom, in the environments where that showed without it."""
 
-import json
 from dataclasses import dataclass
-from statistics import median
 from typing import Literal, get_args
 
+import pandas as pd
+
+from gemmrepro.analysis.case_results import CaseResults
+from gemmrepro.analysis.checks import PLACE, Check, Subjects
 from gemmrepro.analysis.environments import Environment, grouped
-from gemmrepro.analysis.findings.words import clause, count, listing, names, number
-from gemmrepro.analysis.readings import METRICS, Ledger, Reading, Subjects
+from gemmrepro.backends.description import Change
 
 Effect = Literal["removes", "narrows", "partly", "no-effect", "breaks", "unclear", "not-run"]
-EFFECTS: tuple[Effect, ...] = get_args(Effect)
+EFFECTS: tuple[Effect, ...] = get_args(Effect)  # the most useful first
 
-Pairs = list[tuple[Reading, Reading | None]]  # a sweep, without the control and with it
+_NARROWER = 0.8  # the share of the symptom's size that may be left
 
-_NARROWER = 0.8  # the share of the gap that may be left
+
+@dataclass(frozen=True)
+class Setting:
+    """What a control asks of some implementations, in their library's terms."""
+
+    implementations: list[str]
+    changes: tuple[Change, ...]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The time with the control over the time without it, at the points that showed the symptom."""
+
+    median: float
+    least: float
+    most: float
+
+
+@dataclass(frozen=True)
+class Size:
+    """The symptom's largest figure at any point, without the control and with it."""
+
+    metric: str
+    before: float
+    after: float
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One control on one pair in one variant, in the environments where it had the same effect."""
+    """One control on the subjects of one sweep, in the environments where it had the same effect."""
 
     control: str
-    setting: str
+    settings: list[Setting]
     subjects: Subjects
     variant: str
     forced: bool
     environments: list[Environment]
     effect: Effect
-    result: str
-    cost: str  # in time
+    points: int  # how many ran with it
+    bad_points: int  # how many of those still show the symptom, or are at fault
+    same_bits: bool  # with it, the pair is equal at every point
+    size: Size | None
+    cost: Cost | None
+    reasons: list[str]  # why it did not run
+
+    def is_of(self, check: Check) -> bool:
+        return (self.subjects, self.variant, self.forced) == (check.subjects, check.variant, check.forced)
 
 
-def trials(ledger: Ledger) -> list[Trial]:
+def trials(data: CaseResults) -> list[Trial]:
+    bisected = [index for index, each in enumerate(data.environments) if each.bisected]  # those ran no control
+    checks = data.checks[~data.checks["environment"].isin(bisected)]
     found = []
-    for key, readings in grouped(ledger.readings, lambda r: (r.subjects, r.variant, r.forced)).items():
-        subjects, variant, _ = key
-        # `bisect` runs no control.
-        whole = [reading for reading in readings if reading.environment not in ledger.bisected]
-        sweeps = [sweep for sweep in grouped(whole, lambda r: r.environment).values() if any(r.shows for r in sweep)]
-        for control in ledger.case.document.controls:
-            changed = [name for name in subjects if (name, control) in ledger.case.backends[variant]]
-            after = tuple(f"{name}+{control}" if name in changed else name for name in subjects)
-            tried = [[(r, ledger.read(r.environment, after, r.point)) for r in sweep] for sweep in sweeps if changed]
-            for effect, group in grouped(tried, lambda pairs: _effect(ledger, pairs)).items():
-                pairs, where = [pair for each in group for pair in each], [each[0][0].environment for each in group]
-                setting, result = _setting(ledger, changed, control), _result(ledger, effect, pairs, after)
-                found.append(Trial(control, setting, *key, where, effect, result, _cost(pairs)))
+    for _, sweeps in checks.groupby(["left", "right", "variant", "forced"], sort=False):
+        showing = sweeps[sweeps.groupby("environment")["shows"].transform("any")]
+        if len(showing):
+            for control in data.case.document.controls:
+                found += _trials_of(data, control, showing)
     return found
 
 
-def _effect(ledger: Ledger, pairs: Pairs) -> Effect:
-    ran = [(before, after) for before, after in pairs if after]
-    needed = [after.shows if after else None for before, after in pairs if before.shows]
-    if not any(before.shows for before, _ in ran):
+def _trials_of(data: CaseResults, control: str, sweeps: pd.DataFrame) -> list[Trial]:
+    check = data.check(sweeps.index[0])
+    changed = [name for name in check.subjects if (name, control) in data.case.backends[check.variant]]
+    if not changed:
+        return []
+    controlled = tuple(f"{name}+{control}" if name in changed else name for name in check.subjects)
+    ran = sweeps.merge(data.checks_of(controlled), on=PLACE, suffixes=("", "_after"))
+    needed = sweeps.groupby("environment")["shows"].sum()
+    settings = _settings(data, check, changed, control)
+
+    effects = grouped(needed.index, lambda index: _effect(data, ran[ran["environment"] == index], needed[index]))
+    if not any(setting.changes for setting in settings):  # it asks for what is so already
+        effects.pop("no-effect", None)
+    found = []
+    for effect, indices in effects.items():
+        here = ran[ran["environment"].isin(indices)]
+        trial = Trial(
+            control=control,
+            settings=settings,
+            subjects=check.subjects,
+            variant=check.variant,
+            forced=check.forced,
+            environments=[data.environment(index) for index in indices],
+            effect=effect,
+            points=here["point"].nunique(),
+            bad_points=here[here["shows_after"] | here["at_fault_after"]]["point"].nunique(),
+            same_bits=bool(here["identical_after"].all()),
+            size=_size(data, here),
+            cost=_cost(data, here, [name in changed for name in check.subjects]),
+            reasons=_reasons(data, controlled, sweeps[sweeps["environment"].isin(indices) & sweeps["shows"]]),
+        )
+        found.append(trial)
+    return found
+
+
+def _effect(data: CaseResults, ran: pd.DataFrame, needed: int) -> Effect:
+    """In one environment, where `needed` points showed the symptom. The columns with the control end in _after."""
+    cured_or_not = ran[ran["shows"]]
+    if cured_or_not.empty:
         return "not-run"
-    if any(_unusable(after) and not _unusable(before) for before, after in ran):
+    was_usable = ~ran["at_fault"] & ~ran["failed"]
+    if (was_usable & (ran["at_fault_after"] | ran["failed_after"])).any():
         return "breaks"
-    if None in needed or any(after.failed and not after.shows for _, after in ran):
-        return "breaks" if any(after.failed for _, after in ran) else "unclear"
-    if not any(after.shows or after.at_fault for _, after in ran):
-        return "removes"
-    _, without, with_it = _gap(ledger, pairs)
-    if 0 < with_it <= _NARROWER * without and not any(after.at_fault for _, after in ran):
-        return "narrows"
-    return "no-effect" if all(needed) else "partly"
+    fails_otherwise = ran["failed_after"] & ~ran["shows_after"]
+    if len(cured_or_not) < needed or cured_or_not["unclear_after"].any() or fails_otherwise.any():
+        return "breaks" if ran["failed_after"].any() else "unclear"
+    if not ran["at_fault_after"].any():
+        if not ran["shows_after"].any():
+            return "removes"
+        size = _size(data, ran)
+        if size and 0 < size.after <= _NARROWER * size.before:
+            return "narrows"
+    return "no-effect" if cured_or_not["shows_after"].all() else "partly"
 
 
-def _unusable(reading: Reading) -> bool:
-    return reading.at_fault or reading.failed
+def _size(data: CaseResults, ran: pd.DataFrame) -> Size | None:
+    """In the last metric that the ticket gives, if the checks have that."""
+    ran = ran[ran["shows"] | ran["shows_after"]]
+    for metric in (*reversed(data.symptom.reported), "max_diff"):
+        if ran[metric].notna().any():
+            return Size(metric, ran[metric].max(), ran[f"{metric}_after"].fillna(0).max())
+    return None
 
 
-def _gap(ledger: Ledger, pairs: Pairs) -> tuple[str, float, float]:
-    """The sweep's worst figure without the control and with it, in the last metric that the ticket gives."""
-    ran = [(before, after) for before, after in pairs if after and (before.shows or after.shows)]
-    metric = next((m for m in reversed(ledger.symptom.reported) if m in ran[0][0].figures), "max_diff")
-    without, with_it = (max(pair[i].figures.get(metric, 0) for pair in ran) for i in (0, 1))
-    return METRICS[metric], without, with_it
+def _cost(data: CaseResults, ran: pd.DataFrame, is_changed: list[bool]) -> Cost | None:
+    times, needed = data.results["time_ms"].to_numpy(float), ran[ran["shows"]]
+    ratios = []
+    for column, changed in zip(("left_row", "right_row"), is_changed, strict=False):
+        if changed:
+            pairs = zip(times[needed[column]], times[needed[f"{column}_after"]], strict=True)
+            ratios += [after / before for before, after in pairs if before > 0 and after > 0]
+    return Cost(pd.Series(ratios).median(), min(ratios), max(ratios)) if ratios else None
 
 
-def _result(ledger: Ledger, effect: Effect, pairs: Pairs, subjects: Subjects) -> str:
-    if effect == "not-run":
-        rows = (ledger.rows(r.environment, name)[r.point][0] for r, _ in pairs if r.shows for name in subjects)
-        return f"did not run: {listing(clause(row['reason']) for row in rows if row['reason'])}"
-    if effect in ("breaks", "unclear"):
-        return "brings a fault or a failure of its own" if effect == "breaks" else "has no verdict at some points"
-    ran = [after for _, after in pairs if after]
-    if effect == "partly":
-        return f"leaves {count(len({r.point for r in ran if r.shows or r.at_fault}), 'point')} bad"
-    metric, without, with_it = _gap(ledger, pairs)
-    change = f"{metric} {'difference' if len(subjects) > 1 else 'error'} from {number(without)} to {number(with_it)}"
-    if effect == "removes":
-        points = len({reading.point for reading in ran})
-        if all(reading.identical for reading in ran):
-            return f"removes it, giving the same bits{f' at all {points:,} points' * (points > 1)}"
-        return f"removes it{f' ({change})' * bool(without)}{f', leaving all {points:,} points clean' * (points > 1)}"
-    return f"narrows the {change} without removing it" if effect == "narrows" else f"does not help ({change})"
+def _reasons(data: CaseResults, controlled: Subjects, needed: pd.DataFrame) -> list[str]:
+    rows = data.results[data.results["implementation"].isin(controlled) & (data.results["status"] != "ok")]
+    return [reason for reason in rows.merge(needed[PLACE])["reason"].dropna().unique() if reason]
 
 
-def _cost(pairs: Pairs) -> str:
-    """Of the sides that the control changes, at the points where it is needed."""
-    sides = (each for old, new in pairs if new and old.shows for each in zip(old.sides, new.sides, strict=True))
-    ratios = [y["time_ms"] / x["time_ms"] for x, y in sides if y["control"] and x["time_ms"] and y["time_ms"]]
-    if not ratios:
-        return ""
-    ratio, varies = median(ratios), max(ratios) > 1.5 * min(ratios)
-    return f"{'a median ' * varies}{ratio:.{1 if ratio >= 2 else 2}f} times as long"
+def _settings(data: CaseResults, check: Check, changed: list[str], control: str) -> list[Setting]:
+    series = data.series(check.variant)
+    problem = series.problem_at(next(point for point in series.points if point.name == check.point))
 
+    def changes(name: str) -> tuple[Change, ...]:
+        original = data.backend(check.variant, name)
+        return tuple(data.backend(check.variant, name, control).changes_from(original, problem))
 
-def _setting(ledger: Ledger, changed: list[str], control: str) -> str:
-    def options(name: str) -> str:
-        given = ledger.case.document.controls[control][name].items()
-        return ", ".join(f"{key}: {x if isinstance(x, str) else json.dumps(x)}" for key, x in given if key != "label")
-
-    return listing(f"`{text}` on {names(group)}" for text, group in grouped(changed, options).items())
+    return [Setting(names, each) for each, names in grouped(changed, changes).items()]

@@ -1,89 +1,74 @@
 """Everything that went wrong in a case's runs, whether or not the ticket speaks of it."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+import numpy as np
+import pandas as pd
+
+from gemmrepro.analysis.case_results import MODELS, CaseResults
 from gemmrepro.analysis.environments import Environment, grouped
-from gemmrepro.analysis.findings.words import element_name, extent, places, sentence, shape, under
-from gemmrepro.analysis.readings import Ledger
-from gemmrepro.results.schema import Row
+from gemmrepro.analysis.points import Points
+from gemmrepro.analysis.result import Result
 
+# `forbidden` is a narrow step that the call forbade. `unsteady` is other bits on each run, with none of them wrong.
 Kind = Literal["defect", "forbidden", "failed", "inconclusive", "unsteady"]
+KINDS: tuple[Kind, ...] = get_args(Kind)  # the gravest first
 
-_VERBS: dict[Kind, str] = {
-    "defect": "has a defect",
-    "forbidden": "takes a narrow step that its settings forbid",
-    "failed": "failed",
-    "inconclusive": "could not be judged",
-    "unsteady": "gives other bits from run to run, none of them wrong,",
-}
+_JOB = ["implementation", "environment", "point"]
 
 
 @dataclass(frozen=True)
 class Fault:
     kind: Kind
-    implementation: str
+    points: Points
     environments: list[Environment]
-    summary: str  # which implementation, at which points, where and how often
-    example: str  # the cause or the reason at one of those points
-    where: str
-    element: str
-    row: Row  # that example, which also has the log
+    faulty_runs: int  # in each of the environments
+    runs: int  # at those points, which is more than one each if the case has `repeats`
+    example: Result
+
+    @property
+    def implementation(self) -> str:
+        return self.example.implementation
+
+    @property
+    def is_bug(self) -> bool:
+        return self.kind in ("defect", "forbidden") and self.example.origin == "measured"
 
 
-def faults(ledger: Ledger) -> list[Fault]:
-    """Gravest first. Environments in which a fault hits the same points share one."""
-    found: dict[tuple[Kind, str, str, str], list[tuple[Environment, Row]]] = {}
-    for name in ledger.implementations:
-        for environment in ledger.environments:
-            hits = [
-                (kind, rows, repeats)
-                for repeats in ledger.rows(environment, name).values()
-                for kind, rows in _kinds(repeats).items()
-            ]
-            for (kind, variant), group in grouped(hits, lambda hit: (hit[0], hit[1][0]["variant"])).items():
-                rows = [row for _, rows, _ in group for row in rows]
-                runs = sum(row["status"] in ("ok", "failed") for _, _, repeats in group for row in repeats)
-                rate = f", in {len(rows):,} of {runs:,} runs ({len(rows) / runs:.0%})" * (
-                    runs > len(group) and kind != "unsteady"
-                )
-                example = min(rows, key=lambda row: row["judged"] != "full")
-                found.setdefault((kind, name, variant, extent(ledger, rows) + rate), []).append((environment, example))
-    listed = [_fault(ledger, *key, group) for key, group in found.items()]
-    return sorted(listed, key=lambda fault: get_args(Kind).index(fault.kind))
+def faults(data: CaseResults) -> list[Fault]:
+    """The gravest first. Environments in which a fault hits the same points equally often share one."""
+    ran = data.results[(data.results["environment"] != MODELS) & data.results["status"].isin(["ok", "failed"])]
+    ran = ran.assign(kind=_kinds(ran), runs=ran.groupby(_JOB)["point"].transform("size"))
+    faulty = data.in_order(ran[ran["kind"] != ""])
+    groups = faulty.groupby(["kind", "variant", "implementation", "environment"], sort=False)
+    apart = [_in_one_environment(data, rows) for _, rows in groups]
+    alike = grouped(apart, lambda each: (each.kind, each.implementation, each.points, each.faulty_runs, each.runs))
+    return sorted(
+        map(_merged, alike.values()), key=lambda fault: (KINDS.index(fault.kind), fault.environments[0].bisected)
+    )
 
 
-def element(row: Row) -> str:
-    if not row["element"] or row["verdict"] == "rounding":
-        return ""
-    one = json.loads(row["element"])
-    return sentence(f"{element_name(row)} is {one['got']:.9g}, and the exact value is {one['exact']:.9g}")
+def _kinds(ran: pd.DataFrame) -> pd.Series:
+    """Of each result. It is empty for a healthy one."""
+    first_that_holds = {
+        "failed": ran["status"] == "failed",
+        "defect": ran["verdict"] == "defect",
+        "inconclusive": ran["verdict"] == "inconclusive",
+        "forbidden": ran["wrong"],
+    }
+    kinds = pd.Series(np.select(list(first_that_holds.values()), list(first_that_holds), ""), ran.index)
+    jobs = ran.assign(is_healthy=kinds == "").groupby(_JOB)
+    is_unsteady = jobs["is_healthy"].transform("all") & (jobs["output_sha256"].transform("nunique") > 1)
+    return kinds.mask(is_unsteady, "unsteady")
 
 
-def _kinds(repeats: list[Row]) -> dict[Kind, list[Row]]:
-    kinds = grouped(repeats, _kind)
-    if list(kinds) == [None] and len({row["output_sha256"] for row in repeats if row["status"] == "ok"}) > 1:
-        return {"unsteady": repeats}
-    return {kind: rows for kind, rows in kinds.items() if kind}
+def _in_one_environment(data: CaseResults, rows: pd.DataFrame) -> Fault:
+    runs = int(rows.drop_duplicates("point")["runs"].sum())
+    example = data.result((rows["judged"] == "full").idxmax())
+    return Fault(rows["kind"].iloc[0], data.points_of(rows), data.environments_of(rows), len(rows), runs, example)
 
 
-def _kind(row: Row) -> Kind | None:
-    if row["status"] == "failed":
-        return "failed"
-    if row["verdict"] in ("defect", "inconclusive"):
-        return "defect" if row["verdict"] == "defect" else "inconclusive"
-    return "forbidden" if row["permitted"] is False else None
-
-
-def _fault(
-    ledger: Ledger, kind: Kind, name: str, variant: str, points: str, group: list[tuple[Environment, Row]]
-) -> Fault:
-    environments = [environment for environment, _ in group]
-    row = min((row for _, row in group), key=lambda row: row["judged"] != "full")
-    source = {"model": "as a model, not measured", "attached": "as attached"}.get(row["backend"])
-    within = f", in the variant `{variant}`" * bool(variant)
-    summary = f"`{name}` {_VERBS[kind]} at {points}{within}, {source or under(ledger, environments)}."
-    why = "" if kind == "unsteady" else row["reason"] if kind == "failed" else row["cause"]
-    example = f"At {shape(row)}: {sentence(why)}" if why else ""
-    return Fault(kind, name, environments, summary, example, places(row["where"]), element(row), row)
+def _merged(alike: list[Fault]) -> Fault:
+    best = min(alike, key=lambda fault: fault.example.judged != "full")
+    return replace(best, environments=[each for fault in alike for each in fault.environments])

@@ -1,81 +1,92 @@
-"""The symptom in each environment: a row of a case's table, and a cell of the report's matrix."""
+"""The ticket in each environment: a cell of the report's matrix, and a row of the case's table."""
 
 from dataclasses import dataclass
 
-from gemmrepro.analysis.environments import Environment, grouped
-from gemmrepro.analysis.findings.faults import Fault
-from gemmrepro.analysis.findings.stories import most_telling, reported, suspect
-from gemmrepro.analysis.findings.words import clause, count, extent, figures, names
-from gemmrepro.analysis.readings import Ledger, Reading
-from gemmrepro.analysis.symptoms import Status, status
+import pandas as pd
 
-_FLAGS = {"defect": "defect", "forbidden": "forbidden precision", "failed": "failed jobs"}
-_ABSENT = ("not-run", "unsupported")
-_UNMEASURED = {"model": "a model", "attached": "an attached output"}
+from gemmrepro.analysis.case_results import MODELS, CaseResults
+from gemmrepro.analysis.checks import Check, Status
+from gemmrepro.analysis.environments import Environment, grouped
+from gemmrepro.analysis.findings.answer import Kind, gravest, kind_of
+from gemmrepro.analysis.findings.faults import Fault
+from gemmrepro.analysis.findings.releases import Release, release_of
+from gemmrepro.analysis.points import Points
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Implementations that did not run, at a point of the ticket's own or at any."""
+
+    implementations: tuple[str, ...]
+    reason: str
+    environments: list[Environment]
 
 
 @dataclass(frozen=True)
 class Outcome:
     environment: Environment
     status: Status
-    points: str  # where the symptom shows, or where it was looked for
-    figures: str  # at the most telling of those points
-    caveats: list[str]  # a failure rate, or a subject that did not run or is no measurement
-    flags: list[str]  # the same in a word or two, the verdict, and the kinds of fault that were seen
+    kind: Kind
+    check: Check | None  # the best example here. None if none of the ticket's points ran
+    points: Points | None  # where that check's subjects show the symptom, or else where they do not
+    release: Release | None
+    bug: Fault | None  # of one of the ticket's implementations, at any point
+    other_faults: list[Fault]  # wrong outputs of the other implementations, and failed jobs
+    lacks_tickets_call: bool  # the symptom's first subjects did not run, so any check is of others
+    gaps: list[Gap]
 
 
-def outcomes(ledger: Ledger, faults: list[Fault]) -> list[Outcome]:
-    found = grouped(ledger.readings, lambda reading: reading.environment)
-    return [_outcome(ledger, each, found.get(each, []), faults) for each in ledger.environments]
+def outcomes(data: CaseResults, faults: list[Fault]) -> list[Outcome]:
+    all_gaps = gaps(data)
+    return [_outcome(data, environment, faults, all_gaps) for environment in data.environments]
 
 
-def size(ledger: Ledger, reading: Reading) -> str:
-    """The figures leave out what is not finite, so that is counted beside them."""
-    text = figures(reading.figures, reported(ledger, reading), "difference" if len(reading.sides) > 1 else "error")
-    if not (lost := max(side["non_finite"] or 0 for side in reading.sides)):
-        return text
-    return f"{count(lost, 'element')} NaN or infinite" + f", and elsewhere {text}" * any(reading.figures.values())
+def gaps(data: CaseResults) -> list[Gap]:
+    rows = data.results[(data.results["environment"] != MODELS) & (data.results["control"] == "")]
+    is_absent = rows["status"].isin(["not-run", "unsupported"])
+    never_ran = is_absent.groupby([rows["environment"], rows["implementation"]]).transform("all")
+    is_tickets_own = pd.Series(False, rows.index)
+    for seen in data.symptom.observations:
+        is_tickets_own |= rows["implementation"].isin(seen.subjects) & rows["point"].isin(data.points_seen(seen))
+    absent = data.in_order(rows[is_absent & (never_ran | is_tickets_own)])
+    absent = absent.drop_duplicates(["environment", "implementation"]).fillna({"reason": ""})
+
+    apart = [
+        Gap(tuple(group["implementation"]), group["reason"].iloc[0], data.environments_of(group))
+        for _, group in absent.groupby(["environment", "reason"])
+    ]
+    alike = grouped(apart, lambda gap: (gap.implementations, gap.reason))
+    return [Gap(*key, [gap.environments[0] for gap in group]) for key, group in alike.items()]
 
 
-def caveats(reading: Reading) -> list[str]:
-    wrong, runs = reading.rate
-    found = [f"{wrong:,} of {runs:,} runs fail ({wrong / runs:.0%})" if wrong else f"{runs:,} runs"] if runs > 1 else []
-    for side in reading.sides:
-        if side["backend"] in _UNMEASURED:
-            found.append(f"`{side['implementation']}` is {_UNMEASURED[side['backend']]}, not measured here")
-        elif side["device"] == "cpu" and reading.environment.gpu:
-            found.append(f"`{side['implementation']}` ran on the CPU")
-    return found
+def _outcome(data: CaseResults, environment: Environment, faults: list[Fault], all_gaps: list[Gap]) -> Outcome:
+    checks = data.within(environment, data.checks)
+    best = None if checks.empty else data.best(checks)
+    status = best.status if best else "not-run"
+    check = gravest(data, [best], checks) if best and status != "not-run" else None
 
+    subjects = {name for seen in data.symptom.observations for name in seen.subjects} | set(data.symptom.forced or ())
+    measured = [each for each in faults if environment in each.environments and each.example.origin == "measured"]
+    bug = next((each for each in measured if each.is_bug and each.implementation in subjects), None)
+    other_faults = [
+        each for each in measured if each.kind == "failed" or (each.is_bug and each.implementation not in subjects)
+    ]
 
-def gaps(ledger: Ledger, environment: Environment, others: bool = False) -> list[str]:
-    """Why subjects are missing from the ticket's own points; with `others`, also why any implementation never ran."""
-    absent = []
-    for name in ledger.case.document.implementations if others else ():
-        firsts = [repeats[0] for repeats in ledger.rows(environment, name).values()]
-        absent += firsts[:1] * all(row["status"] in _ABSENT for row in firsts)
-    for seen in ledger.symptom.observations:
-        for name in seen.subjects:
-            rows = ledger.rows(environment, name)
-            own = (rows[point][0] for point in ledger.points_of(seen) if point in rows)
-            if row := next((row for row in own if row["status"] in _ABSENT), None):
-                absent.append(row)
-    reasons = grouped(absent, lambda row: row["reason"] or "no reason was given")
-    return [f"{names(r['implementation'] for r in rows)} did not run: {clause(why)}" for why, rows in reasons.items()]
-
-
-def _outcome(ledger: Ledger, environment: Environment, readings: list[Reading], faults: list[Fault]) -> Outcome:
-    standing, missing = status(readings), gaps(ledger, environment)
-    kinds = (f.kind for f in faults if environment in f.environments and f.row["origin"] == "measured")
-    flags = [_FLAGS[kind] for kind in dict.fromkeys(kinds) if kind in _FLAGS]
-    if standing == "not-run":
-        return Outcome(environment, standing, "", "", missing, flags)
-    best = most_telling(ledger, readings)
-    track = (r for r in readings if (r.subjects, r.variant, r.shows) == (best.subjects, best.variant, best.shows))
-    points = extent(ledger, [reading.sides[0] for reading in track])
-    if best.shows and (verdict := suspect(best)["verdict"]) and not best.at_fault:
-        flags.insert(0, verdict.replace("-", " "))
-    flags += ["partly not run"] * bool(missing)
-    flags += [f"uses {_UNMEASURED[side['backend']]}" for side in best.sides if side["backend"] in _UNMEASURED][:1]
-    how_much = f"{names(best.subjects)} at {extent(ledger, best.sides[:1])}: {size(ledger, best)}" * bool(best.figures)
-    return Outcome(environment, standing, points, how_much, caveats(best) + missing, flags)
+    points = release = None
+    if check:
+        sweep = data.within(environment, data.sweep_of(check))
+        is_alike = (sweep["shows"] == bool(check.shows)) & (sweep["unclear"] == (check.shows is None))
+        points = data.points_of(sweep[is_alike])
+        release = release_of(check.suspect, environment)
+    return Outcome(
+        environment=environment,
+        status=status,
+        kind="bug" if bug else kind_of(data, check) if check else "not-run",
+        check=check,
+        points=points,
+        release=release,
+        bug=bug,
+        other_faults=other_faults,
+        lacks_tickets_call=not ((checks["observation"] == 0) & ~checks["forced"]).any(),
+        gaps=[gap for gap in all_gaps if environment in gap.environments],
+    )

@@ -1,65 +1,100 @@
-"""The rule of a sweep in which the symptom shows at some points, from the rule finder that `hunt` uses."""
+"""At which shapes does it show? The rule comes from the same rule finder that `hunt` uses."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from gemmrepro.analysis.findings.words import in_variant, sentence, under
-from gemmrepro.analysis.readings import Ledger, Reading, axes_of
+from gemmrepro.analysis.case_results import CaseResults
+from gemmrepro.analysis.checks import Check, Subjects
+from gemmrepro.analysis.environments import Environment, grouped
+from gemmrepro.analysis.points import Points
 from gemmrepro.hunting.conditions import Quantity
 from gemmrepro.hunting.quantities import quantity_named, splitting
 from gemmrepro.hunting.rules import COVER_ALL, Evidence, Rule, fit
-from gemmrepro.results.schema import Row
 
 _FEWEST_FAILURES = 3
 _OTHER_AXES = {"batch": Quantity("the batch", "amount"), "sparsity": Quantity("the sparsity", "category")}
 
 
 @dataclass(frozen=True)
+class Spread:
+    """The points of a sweep that show the symptom, for the subjects and environments that have just those."""
+
+    subjects: list[Subjects]
+    environments: list[Environment]
+    showing: Points
+    clean: Points | None
+
+
+@dataclass(frozen=True)
 class SweepRule:
-    story: Reading  # the sweep is that of its subjects, variant and environment
+    check: Check  # the sweep is that of its subjects, variant and environment
     rule: Rule
 
+    @property
+    def condition(self) -> str:
+        (words,) = self.rule.conditions(_quantity)
+        return words
 
-def sweep_rules(ledger: Ledger, stories: list[Reading]) -> list[SweepRule]:
+    @property
+    def names_splits(self) -> bool:
+        (clause,) = self.rule.clauses
+        return any({each.name, each.other} & {"splits", "slice"} for each in clause)
+
+
+def spreads(data: CaseResults, examples: list[Check]) -> list[Spread]:
+    checks = data.checks
+    checks = checks[checks["variant"].isin([check.variant for check in examples]) & ~checks["forced"]]
+    found: dict[tuple[Points, Points | None, Subjects], list[Environment]] = {}
+    for _, sweep in checks.groupby(["variant", "left", "right", "environment"], sort=False):
+        showing, clean = sweep[sweep["shows"]], sweep[~sweep["shows"] & ~sweep["unclear"]]
+        check = data.check(sweep.index[0])
+        if len(showing) and len(sweep) > 1 and not check.environment.bisected:
+            clean_points = None if clean.empty else data.points_of(clean)
+            found.setdefault((data.points_of(showing), clean_points, check.subjects), []).append(check.environment)
+    alike = grouped(found, lambda key: (key[0], key[1], tuple(found[key])))
+    return [
+        Spread([subjects for _, _, subjects in keys], list(environments), showing_points, clean_points)
+        for (showing_points, clean_points, environments), keys in alike.items()
+    ]
+
+
+def sweep_rules(data: CaseResults, examples: list[Check]) -> list[SweepRule]:
     found = []
-    for story in (story for story in stories if story.shows and not story.forced):
-        track = story.subjects, story.variant, story.environment
-        sweep = [r for r in ledger.readings if (r.subjects, r.variant, r.environment) == track and not r.forced]
-        if rule := _rule([reading for reading in sweep if reading.shows is not None]):
-            found.append(SweepRule(story, rule))
+    for check in examples:
+        if check.shows and not check.forced:
+            sweep = data.within(check.environment, data.sweep_of(check))
+            if rule := _rule(data, check, sweep[~sweep["unclear"]]):
+                found.append(SweepRule(check, rule))
     return found
 
 
-def worded(ledger: Ledger, found: SweepRule) -> str:
-    rule = found.rule
-    (where,) = rule.conditions(_quantity)
-    inside = f"{rule.wrong_inside:,} of {rule.inside:,} points"
-    outside = f"at {f'{rule.wrong_outside:,}' if rule.wrong_outside else 'none'} of the other {rule.outside:,}"
-    text = f"{under(ledger, [found.story.environment])}, it shows where {where} ({inside}), and {outside}"
-    return in_variant(found.story.variant, sentence(text))
-
-
-def _rule(sweep: list[Reading]) -> Rule | None:
+def _rule(data: CaseResults, check: Check, sweep: pd.DataFrame) -> Rule | None:
     """None where the points are too few, or too mixed, for any condition to be worth stating."""
-    wrong = np.array([reading.shows for reading in sweep], bool)
+    wrong = sweep["shows"].to_numpy(bool)
     if wrong.all() or wrong.sum() < _FEWEST_FAILURES:
         return None
-    rows = [_row(reading.sides) for reading in sweep]
-    names = [name for name in rows[0] if all(name in row for row in rows)]
-    columns = {name: np.array([row[name] for row in rows]) for name in names}
-    quantities = {name: _quantity(name) for name in names if len(np.unique(columns[name])) > 1}
+    calls = _calls(data, check, sweep)
+    columns = {name: np.array([call[name] for call in calls]) for name in calls[0]}
+    quantities = {name: _quantity(name) for name, column in columns.items() if len(np.unique(column)) > 1}
     evidence = Evidence(quantities, columns, wrong, weak=np.zeros_like(wrong))
     clause, _ = fit(evidence, [evidence.row(int(wrong.argmax()))], COVER_ALL)
     return Rule.of(evidence, [clause]) if clause else None
 
 
-def _row(sides: tuple[Row, ...]) -> dict[str, Any]:
-    """Of a pair, each side has its own split, so that is left out."""
-    first = sides[0]
-    row: dict[str, Any] = {name: str(x) if name == "sparsity" else x for name, x in axes_of(first).items()}
-    return row | splitting(first["k"], first["split_k"] or 1) if len(sides) == 1 else row
+def _calls(data: CaseResults, check: Check, sweep: pd.DataFrame) -> list[dict[str, Any]]:
+    """What a rule may speak of, for each check. In a pair each side splits K its own way, so that is left out."""
+    axes = {point.name: point.axes for point in data.series(check.variant).points}
+    splits = data.results["split_k"].iloc[sweep["left_row"].to_numpy()].fillna(1)
+    calls = []
+    for point, split in zip(sweep["point"], splits, strict=True):
+        call = {name: str(value) if name == "sparsity" else value for name, value in axes[point].items()}
+        if len(check.subjects) == 1:
+            call |= splitting(call["k"], int(split) or 1)
+        calls.append(call)
+    return calls
 
 
 def _quantity(name: str) -> Quantity:

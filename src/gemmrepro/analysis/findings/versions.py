@@ -1,121 +1,99 @@
-"""Under which versions? Toolkits are compared on one machine, at the points that both ran."""
+"""Under which versions does it show? Toolkits are compared on one machine, at the points that both ran."""
 
-import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from gemmrepro.analysis.environments import LIBRARY_NAMES, grouped, libraries_of, numbers
-from gemmrepro.analysis.findings.answer import Answer
-from gemmrepro.analysis.findings.contrast import Track, changes, contrast, first, same_bits
-from gemmrepro.analysis.findings.machines import across_machines
-from gemmrepro.analysis.findings.words import clause, listing, names, sentence, shape, under
-from gemmrepro.analysis.readings import Ledger, Reading
+import pandas as pd
 
-_VARIED = re.compile(r"([\w-]+)-(\d[\w.]*)")  # a part of a toolkit's name, such as triton-3.2.0
+from gemmrepro.analysis.case_results import CaseResults
+from gemmrepro.analysis.checks import Check, Subjects
+from gemmrepro.analysis.environments import Environment, grouped
+from gemmrepro.analysis.findings.contrast import Switch, Track, contrast, same_bits, switches, tracks
+from gemmrepro.analysis.findings.machines import MachineContrast, MachinePair, across_machines
+from gemmrepro.analysis.findings.releases import Release, age, release_of
 
 
 @dataclass(frozen=True)
 class Boundary:
-    """Neighbouring toolkits on one machine, of which one shows the symptom and the other does not."""
+    """Neighbours among the toolkits that one machine ran, of which only one shows the symptom."""
 
-    good: Reading
-    bad: Reading  # at the same point
+    good: Release
+    bad: Release
+    check: Check  # under the bad one
     ends: bool  # the good one is the newer
+    switches: list[Switch]  # from the older to the newer, at that check's point
 
 
-def versions(ledger: Ledger, stories: list[Reading]) -> tuple[Answer, list[Boundary]]:
-    """Of the subjects that ran most widely. Others earn words only where they have a boundary of their own."""
-    unforced = [r for r in ledger.readings if r.variant == stories[0].variant and not r.forced and r.shows is not None]
-    showing = {
-        subjects: [{r.point: r for r in group} for group in grouped(readings, lambda r: r.environment).values()]
-        for subjects, readings in grouped(unforced, lambda reading: reading.subjects).items()
-        if any(reading.shows for reading in readings)
-    }
-    lead: list[str] = []
-    more, boundaries, said = [], [], []
-    for subjects, tracks in sorted(showing.items(), key=lambda x: (-len(x[1]), x[0] != stories[0].subjects)):
-        machines = grouped(tracks, lambda track: first(track).environment.machine)
-        steps = list(filter(None, map(_steps, machines.values())))
-        blame, detail = across_machines(tracks)
-        told = " ".join([*map(_told, steps), *blame] or [_no_boundary(ledger, tracks)] * (not lead))
-        boundaries += [step for found in steps for step in found]
-        if told and told not in said:
-            said.append(told)
-            lead.append(told if subjects == stories[0].subjects else f"For {names(subjects)}: {clause(told)}.")
-            more += [_changes(step) for found in steps for step in found] + detail
-    if unforced and not lead:
-        how = "Unforced, it" if stories[0].forced else "It"
-        lead = [f"{how} shows nowhere that it was tried, which is {under(ledger, (r.environment for r in unforced))}."]
-    return Answer("Under which versions?", lead, list(dict.fromkeys(more))), boundaries
+@dataclass(frozen=True)
+class History:
+    subjects: Subjects
+    tried: list[Environment]
+    showing: list[Environment]
+    boundaries: list[Boundary]  # by machine, the oldest first
+    steady: list[str]  # the measured subjects that have the same bits everywhere
+    machine_contrast: MachineContrast | None
+    machine_pairs: list[MachinePair]
+
+    @property
+    def turning_points(self) -> list[Environment]:
+        """Where the symptom begins or ends."""
+        found = [release.environment for each in self.boundaries for release in (each.good, each.bad)]
+        if self.machine_contrast:
+            found += [self.machine_contrast.good.environment, self.machine_contrast.bad.environment]
+        return found
 
 
-def release(reading: Reading) -> str:
-    """The toolkit, and the library that does the arithmetic.
+def histories(data: CaseResults, examples: list[Check]) -> list[History]:
+    """The first is of the subjects that ran most widely, of those that show the symptom if any do.
 
-    A toolkit such as 12.4+cublas-12.6.3.3 was made to vary that library. Its name is more exact than the library, which
-    tells three numbers of its version.
+    Other subjects follow only if their symptom begins or ends somewhere else.
     """
-    environment = reading.environment
-    base, *changes = environment.toolkit.split("+")
-    varied = [match for change in changes if (match := _VARIED.fullmatch(change))]
-    if varied and len(varied) == len(changes):
-        loaded = listing(f"{LIBRARY_NAMES.get(match[1], match[1])} {match[2]}" for match in varied)
-        return f"CUDA {base} with {loaded}" if base[0].isdigit() else f"{base} with {loaded}"
-    name, version, _ = next(iter(libraries_of(reading.sides)), ("cudart", "", ""))
-    loaded = f" with {LIBRARY_NAMES.get(name, name)} {version}" if name != "cudart" else ""
-    return f"{'CUDA ' * environment.version[0].isdigit()}{environment.version}{loaded}"
+    if not examples:
+        return []
+    lead, checks = examples[0], data.checks
+    decided = checks[(checks["variant"] == lead.variant) & ~checks["forced"] & ~checks["unclear"]]
+    found = [_history(data, group) for _, group in decided.groupby(["left", "right"], sort=False)]
+    found.sort(key=lambda each: (not each.showing, -len(each.tried), each.subjects != lead.subjects))
+    chosen = found[:1]
+    for history in found[1:]:
+        if history.turning_points and all(history.turning_points != each.turning_points for each in chosen):
+            chosen.append(history)
+    return chosen
 
 
-def _age(track: Track) -> list[tuple[int, ...]]:
-    """The releases in a toolkit's name go before its other packages, and tell apart two that report one version."""
-    reading = first(track)
-    toolkit, loaded = reading.environment.toolkit, libraries_of(reading.sides)
-    varied = [numbers(match[2]) for change in toolkit.split("+")[1:] if (match := _VARIED.fullmatch(change))]
-    known = [numbers(version) for name, version, _ in loaded if name in LIBRARY_NAMES]
-    others = [numbers(version) for name, version, _ in loaded if name not in LIBRARY_NAMES]
-    return [*known, *varied, *others] or [numbers(toolkit)]
-
-
-def _steps(tracks: list[Track]) -> list[Boundary]:
-    """A toolkit of unknown age has no place in the order, and two that loaded the same versions have no boundary."""
-    found = []
-    for old, new in pairwise(sorted((track for track in tracks if _age(track)[0]), key=_age)):
-        if _age(old) < _age(new) and (pair := contrast(old, new)):
-            found.append(Boundary(*pair, ends=pair[0].environment == first(new).environment))
-    return found
-
-
-def _told(found: list[Boundary]) -> str:
-    parts: list[str] = []
-    for boundary in found:
-        good, bad = release(boundary.good), release(boundary.bad)
-        if boundary.ends:
-            parts.append(f"it is gone in {good}" if parts else f"it shows up to {bad}, and is gone in {good}")
-        elif boundary.bad.at_fault:
-            parts.append(f"the last good version is {good}, and the first bad is {bad}")
-        else:
-            parts.append(f"the last version without it is {good}, and the first with it is {bad}")
-    chance = any(0 < boundary.bad.rate[0] < boundary.bad.rate[1] for boundary in found)
-    return (
-        f"On the {found[0].bad.environment.place}, {'; '.join(parts)}."
-        + " It does not fail on every run, so that may be chance." * chance
+def _history(data: CaseResults, checks: pd.DataFrame) -> History:
+    everywhere = tracks(data, checks)
+    machines = grouped(everywhere, lambda track: track.environment.machine)
+    first = everywhere[0].first
+    steady = {side.implementation for side in first.sides if side.origin == "measured"}
+    for pair in pairwise(everywhere):
+        steady &= set(same_bits(data, *pair))
+    machine_contrast, machine_pairs = across_machines(data, everywhere)
+    return History(
+        subjects=first.subjects,
+        tried=data.environments_of(checks),
+        showing=data.environments_of(checks[checks["shows"]]),
+        boundaries=[boundary for group in machines.values() for boundary in _boundaries(data, group)],
+        steady=[name for name in first.subjects if name in steady],
+        machine_contrast=machine_contrast,
+        machine_pairs=machine_pairs,
     )
 
 
-def _changes(boundary: Boundary) -> str:
-    old, new = (boundary.bad, boundary.good) if boundary.ends else (boundary.good, boundary.bad)
-    changed = changes(old, new) or "no recorded kernel, split count or reduction scheme changes"
-    return sentence(f"from {old.environment.version} to {new.environment.version}, at {shape(new.sides[0])}: {changed}")
+def _boundaries(data: CaseResults, on_one_machine: list[Track]) -> list[Boundary]:
+    """A toolkit of unknown age has no place in the order, and two that loaded the same versions have no boundary."""
+    dated = [track for track in on_one_machine if _age(track)[0]]
+    found = []
+    for old, new in pairwise(sorted(dated, key=_age)):
+        if _age(old) < _age(new) and (checks := contrast(data, old, new)):
+            good, bad = checks
+            ends = good.environment == new.environment
+            side = bad.sides.index(bad.suspect)
+            good_release, bad_release = (release_of(each.sides[side], each.environment) for each in checks)
+            changed = switches(bad, good) if ends else switches(good, bad)
+            found.append(Boundary(good_release, bad_release, bad, ends, changed))
+    return found
 
 
-def _no_boundary(ledger: Ledger, tracks: list[Track]) -> str:
-    showing = [first(track).environment for track in tracks if any(reading.shows for reading in track.values())]
-    if len(tracks) == 1:
-        return f"It ran only {under(ledger, showing)}, so nothing is known of other versions."
-    if len(showing) < len(tracks):
-        why = "the other runs are of other machines, other points or libraries in no clear order"
-        return f"It shows only {under(ledger, showing)}, but {why}, so no version is blamed."
-    text = f"It shows under every toolkit that ran it: {listing(each.version for each in showing)}."
-    measured = (side["implementation"] for side in first(tracks[0]).sides if side["origin"] == "measured")
-    steady = [name for name in measured if all(same_bits(*pair, [name]) for pair in pairwise(tracks))]
-    return text + f" The bits of {names(steady)} are the same under each." * bool(steady)
+def _age(track: Track) -> list[tuple[int, ...]]:
+    return age(track.first.sides, track.environment)

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
+from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.error_map import error_map
 from gemmrepro.analysis.findings import Findings, findings
 from gemmrepro.analysis.tables import tables_of
@@ -13,10 +16,12 @@ from gemmrepro.cases.case import Case
 from gemmrepro.evidence.bundle import limits
 from gemmrepro.evidence.bundle.manifest import REPLY, REPORT, Layouts
 from gemmrepro.evidence.bundle.reply import reply
+from gemmrepro.evidence.page import section_of
 from gemmrepro.evidence.reproducer.source import Reproducer, reproducer
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.report.page import render_case
+from gemmrepro.report.page import page
+from gemmrepro.report.reproduction import WholeCase
 from gemmrepro.results.runs import MODELLED, StoredRun
 from gemmrepro.results.schema import Row
 from gemmrepro.runner.inputs import Inputs
@@ -34,27 +39,40 @@ class Contents:
     withheld: dict[str, Layouts]
 
     @cached_property
+    def tables(self) -> tuple[pa.Table, pa.Table]:
+        """Results and comparisons."""
+        return tables_of(self.case, self.runs, self.judgements)
+
+    @cached_property
     def rows(self) -> tuple[list[Row], list[Row]]:
-        """Results and comparisons, as they read from Parquet."""
-        return rows(self.case, self.runs, self.judgements)
+        """The same, row by row."""
+        results, comparisons = self.tables
+        return results.to_pylist(), comparisons.to_pylist()
+
+    @cached_property
+    def data(self) -> CaseResults:
+        return CaseResults(self.case, *self.tables)
 
     @cached_property
     def findings(self) -> Findings:
-        return findings(self.case, *self.rows)
+        return findings(self.data)
 
     @cached_property
     def reproducer(self) -> Reproducer | str:
         """Or why there is none."""
         try:
-            return reproducer(self.case, *self.rows, self.withheld)
+            return reproducer(self.data, self.withheld)
         except CannotReproduce as obstacle:
             return str(obstacle)
 
     def texts(self) -> dict[str, str]:
         """The members that are written for people."""
-        page = render_case(self.case, *self.rows, error_map(self.case, self.findings.telling, self.folder))
-        texts = {REPLY: reply(self.findings, self.rows[0], self.reproducer, bool(self.withheld)), REPORT: page}
-        return texts if isinstance(self.reproducer, str) else texts | {self.reproducer.name: self.reproducer.text}
+        whole_case = WholeCase("bundle", [f"gemmrepro rerun {self.case.name}.zip"])
+        part = section_of(self.data, self.findings, whole_case, partial(error_map, self.case, results=self.folder))
+        texts = {REPLY: reply(self.findings, self.reproducer, bool(self.withheld)), REPORT: page([part])}
+        if not isinstance(self.reproducer, str):
+            texts[self.reproducer.name] = self.reproducer.text
+        return texts
 
     def inputs(self) -> list[dict[str, Any]]:
         """Each sweep's recipes, and at its first ticket's point each tensor's format, shape and hash."""
@@ -81,8 +99,3 @@ class Contents:
 
 def jobs_of(case: Case, stored: StoredRun) -> JobList:
     return case.model_jobs if stored.machine == MODELLED else case.jobs
-
-
-def rows(case: Case, runs: list[StoredRun], judgements: dict[Key, Judgement]) -> tuple[list[Row], list[Row]]:
-    results, comparisons = tables_of(case, runs, judgements)
-    return results.to_pylist(), comparisons.to_pylist()

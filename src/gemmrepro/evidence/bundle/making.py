@@ -19,7 +19,7 @@ from gemmrepro.evidence.bundle.portable import code_files, placeholders, write_c
 from gemmrepro.evidence.bundle.reply import sentences
 from gemmrepro.evidence.bundle.sharing import shareable_judgement, shareable_run
 from gemmrepro.results.runs import StoredRun, run_path
-from gemmrepro.results.schema import COMPARISONS, RESULTS, table, write_tables
+from gemmrepro.results.schema import write_tables
 from gemmrepro.runner.judging import Key
 from gemmrepro.runner.store import Store
 from gemmrepro.toolkits.project import Project
@@ -69,21 +69,17 @@ def _write_claims(project: Project, contents: Contents) -> None:
     ]
     for name, data in ((manifest.JUDGEMENTS, claims), (manifest.INPUTS, contents.inputs())):
         (folder / name).write_bytes(("[\n" + ",\n".join(map(json.dumps, data)) + "\n]\n").encode())
-    write_tables(table(contents.rows[0], RESULTS), table(contents.rows[1], COMPARISONS), folder)
+    write_tables(*contents.tables, folder)
 
 
 def _write_outputs(contents: Contents, kept: dict[Key, Kept], store: Store) -> int:
-    """The most telling first, while there is room and `verify` will have time. Returns how many stay behind."""
-    telling = {(row["inputs_sha256"], row["output_sha256"]) for s in contents.findings.stories for row in s.sides}
+    """The examples first, while there is room and `verify` will have time. Returns how many stay behind."""
+    examples = {(side.inputs_sha256, side.output_sha256) for check in contents.findings.checks for side in check.sides}
 
     def rank(key: Key) -> int:
-        return (
-            0
-            if key[:2] in telling
-            else 1
-            if kept[key].point.keep or contents.judgements[key].verdict == "defect"
-            else 2
-        )
+        if key[:2] in examples:
+            return 0
+        return 1 if kept[key].point.keep or contents.judgements[key].verdict == "defect" else 2
 
     work, tiers = 0, [dict[Key, Kept]() for _ in range(3)]
     costs = {key: limits.judging(each.series, each.point, each.job) for key, each in kept.items()}

@@ -1,11 +1,13 @@
 """A bundle's manifest.json, and the names of its other members."""
 
+import hashlib
 from importlib.metadata import version
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
 
 from gemmrepro.operation.formats import canonical
+from gemmrepro.report.plots.svg import drawn_with
 from gemmrepro.source import source_digest
 
 REPLY, REPORT, JUDGEMENTS, INPUTS = "reply.md", "report.html", "judgements.json", "inputs.json"
@@ -34,5 +36,6 @@ def release() -> str:
 
 
 def build() -> str:
-    """Of the code that judges and words a bundle. Where it is the same, so must every word be."""
-    return source_digest("operation", "simulation", "judge", "backends", "analysis", "report", "evidence")
+    """Of the code that judges, words and draws a bundle. Where that is the same, so must every byte be."""
+    source = source_digest("operation", "simulation", "judge", "hunting", "backends", "analysis", "report", "evidence")
+    return hashlib.sha256(f"{source} {drawn_with()}".encode()).hexdigest()[:16]

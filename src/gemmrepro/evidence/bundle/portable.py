@@ -11,6 +11,7 @@ import numpy as np
 import yaml
 
 from gemmrepro import atomic
+from gemmrepro.backends.base import is_secret
 from gemmrepro.backends.builtin import Attached
 from gemmrepro.backends.user_code import UserCode
 from gemmrepro.cases.case import Case
@@ -30,7 +31,7 @@ def write_case(case: Case, folder: Path, with_tensors: bool) -> tuple[Path, dict
     (folder / case.name).mkdir(parents=True)
     secrets = False
     for section in sections(data):
-        for key in filter(privacy.SECRET.search, section.get("env") or {}):
+        for key in filter(is_secret, section.get("env") or {}):
             section["env"][key], secrets = privacy.REMOVED, True
         if "file" not in section:
             continue

@@ -7,7 +7,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)KEY($|_)|(^|_)AUTH($|_)", re.IGNORECASE)
+from gemmrepro.backends.base import is_secret
+
 REMOVED = "removed"
 
 _HOME = "/home/user"
@@ -20,7 +21,9 @@ def names_in(text: str) -> list[str]:
 
 
 def without_homes(text: str) -> str:
-    homes = [r"/(?:home|Users)/[\w.@-]+"] + [re.escape(str(Path.home()))] * (len(Path.home().parts) > 1)
+    homes = [r"/(?:home|Users)/[\w.@-]+"]
+    if len(Path.home().parts) > 1:  # a container's home may be the root
+        homes.append(re.escape(str(Path.home())))
     return re.sub(rf"(?<![\w.])(?:{'|'.join(reversed(homes))})(?![\w.@-])", _HOME, text)
 
 
@@ -37,7 +40,7 @@ def message(text: str) -> str:
         text = re.sub(_word(value), REMOVED, text)
 
     def setting(match: re.Match[str]) -> str:
-        return f"{match[1]}{match[2]}{REMOVED}" if match[1] in os.environ or SECRET.search(match[1]) else match[0]
+        return f"{match[1]}{match[2]}{REMOVED}" if match[1] in os.environ or is_secret(match[1]) else match[0]
 
     text = re.sub(r"""\b([A-Z][A-Z0-9_]{2,})(=|['"]: ['"])[^\s'"]+""", setting, text)
     return _without_names(re.sub(r"\b[\w.-]+@[\w-]+(\.[\w-]+)*", "user@host", without_homes(text)))

@@ -1,55 +1,56 @@
-"""The reply to paste into the ticket. Its sentences are the report's; users' text in them stays text."""
+"""The reply to paste into the ticket. Its sentences are the report's, and users' text in them stays text."""
 
-import json
 import re
-import shlex
 
 from gemmrepro.analysis.environments import LIBRARY_NAMES
 from gemmrepro.analysis.findings import Findings
 from gemmrepro.analysis.findings.outcomes import Outcome
-from gemmrepro.analysis.findings.words import element_name
+from gemmrepro.analysis.result import Element, element_of
 from gemmrepro.evidence.reproducer.source import Reproducer
+from gemmrepro.report.layout import render
+from gemmrepro.report.wording import paragraphs, say
 from gemmrepro.results.schema import Row
 
 MAX_CHARACTERS = 65_536  # of a comment on GitHub
 
-_LONGEST_SENTENCE = 1000
+_LONGEST_PARAGRAPH = 1500
+_MOST_PARAGRAPHS = 8  # of one topic
 _MOST_ENVIRONMENTS = 40
 _MOST_LINES = 300  # of a reproducer that is shown in the reply
 _SAID_BY_THE_TOOLKIT = ("cudart", "nvcc")
 _ELEMENT = re.compile(r"^\*\*Check by hand\.\*\* (At .+)$", re.MULTILINE)
+_PARTS = {"": "", "unknown": "one part of ", "real": "the real part of ", "imaginary": "the imaginary part of "}
 
 
-def reply(findings: Findings, results: list[Row], reproducer: Reproducer | str, withheld: bool) -> str:
-    parts = [f"### {markdown(findings.title)}", *sentences(findings)]
-    heading = ["| GPU | Driver | Toolkit | Symptom | Libraries | Figures |", "|---|---|---|---|---|---|"]
-    parts.append("\n".join(heading + [_line(outcome) for outcome in findings.outcomes[:_MOST_ENVIRONMENTS]]))
-    parts += ["The report has the other environments."] * (len(findings.outcomes) > _MOST_ENVIRONMENTS)
-    parts += _variables(results)
-    if findings.telling and findings.telling["element"]:
-        parts.append(f"**Check by hand.** {_element(findings.telling)}")
-    parts += map(markdown, findings.notes_on("\n".join(parts)))
-    checked = "The reporter's own tensors are left out, so it cannot judge their products again."
-    checked = checked if withheld else "It makes the inputs and judges the outputs again, with no GPU."
-    closing = f"`{findings.case}.zip` has the runs and the report. To check it: `gemmrepro verify {findings.case}.zip`."
-    if isinstance(reproducer, str):
-        parts.append(f"There is no stand-alone reproducer: {markdown(reproducer)}.")
-    else:
-        parts.append(f"**Reproducer.** `{reproducer.name}` in the zip needs no gemmrepro, and fails while this lasts:")
-        parts.append(_fenced("\n".join(reproducer.commands), "sh"))
-        if reproducer.text.count("\n") <= _MOST_LINES and len("".join(parts) + reproducer.text) < MAX_CHARACTERS - 1000:
-            source = _fenced(reproducer.text, "python" if reproducer.name.endswith(".py") else "cuda")
-            parts.append(f"<details><summary>{reproducer.name}</summary>\n\n{source}\n\n</details>")
-    return "\n\n".join([*parts, f"{closing} {checked}"])[: MAX_CHARACTERS - 1] + "\n"
+def reply(findings: Findings, reproducer: Reproducer | str, withheld: bool) -> str:
+    result, element = findings.key_result, ""
+    if result and result.element:
+        element = _element(result.point, result.gpu, result.toolkit, result.implementation, result.element)
+
+    def text(shows_source: bool) -> str:
+        return render(
+            "reply.md",
+            found=findings,
+            told=_told,
+            markdown=markdown,
+            fenced=_fenced,
+            table=[_line(outcome, findings) for outcome in findings.outcomes[:_MOST_ENVIRONMENTS]],
+            element=element,
+            reproducer=reproducer,
+            shows_source=shows_source,
+            withheld=withheld,
+        )
+
+    whole = text(not isinstance(reproducer, str) and reproducer.text.count("\n") <= _MOST_LINES)
+    if len(whole) >= MAX_CHARACTERS:
+        whole = text(False)[: MAX_CHARACTERS - 1]
+    return whole + "\n"
 
 
 def sentences(findings: Findings) -> list[str]:
-    """The finding, a paragraph to each question."""
-    leads = ((answer.question, answer.lead) for answer in findings.answers if answer.lead)
-    paragraphs = [f"**{question}** {' '.join(map(markdown, lead[:8]))}" for question, lead in leads]
-    if findings.workaround and not any(markdown(findings.workaround) in paragraph for paragraph in paragraphs):
-        paragraphs.append(f"**Workaround.** {markdown(findings.workaround)}")
-    return paragraphs
+    """The finding as the manifest has it. Each of these stands in the reply too."""
+    parts = ("verdict.headline", "verdict.caveats", "verdict.summary", "why.text", "versions.text", "advice.text")
+    return [text for part in parts for text in _told(part, findings)]
 
 
 def unfounded(text: str, findings: Findings, results: list[Row]) -> list[str]:
@@ -57,20 +58,30 @@ def unfounded(text: str, findings: Findings, results: list[Row]) -> list[str]:
     heads = [_head(outcome) for outcome in findings.outcomes]
     lines = [line for line in text.splitlines() if line.startswith("| ") and not line.startswith("| GPU |")]
     wrong = [line for line in lines if not line.startswith(tuple(heads))]
-    wrong += ["a line of the table is missing"] * (len(lines) < min(len(heads), _MOST_ENVIRONMENTS))
-    elements = {_element(row) for row in results if row["element"]}
+    if len(lines) < min(len(heads), _MOST_ENVIRONMENTS):
+        wrong.append("a line of the table is missing")
+    elements = {
+        _element(row["point"], row["gpu"], row["toolkit"], row["implementation"], element)
+        for row in results
+        if (element := element_of(row))
+    }
     return wrong + [line for line in _ELEMENT.findall(text) if line not in elements]
 
 
 def markdown(text: str) -> str:
     """One line. What stands between backticks is code; nothing else is markup, a link or a mention."""
     plain = "".join(c if c.isprintable() else " " for c in text)
-    plain = plain if len(plain) <= _LONGEST_SENTENCE else plain[:_LONGEST_SENTENCE] + "..."
+    if len(plain) > _LONGEST_PARAGRAPH:
+        plain = plain[:_LONGEST_PARAGRAPH] + "..."
     parts = re.split(r"(`[^`|]+`)", plain)
     for index in range(0, len(parts), 2):
         escaped = re.sub(r"[\\`*\[\]<|~$&]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|^[#+=>-]", r"\\\g<0>", parts[index])
         parts[index] = re.sub(r"[@#](?=\w)|:(?=//)|(?<=www)\.", "\\g<0>\N{WORD JOINER}", escaped)
     return "".join(parts)
+
+
+def _told(part: str, findings: Findings) -> list[str]:
+    return [markdown(text) for text in paragraphs(part, findings)[:_MOST_PARAGRAPHS]]
 
 
 def _head(outcome: Outcome) -> str:
@@ -80,35 +91,25 @@ def _head(outcome: Outcome) -> str:
     return f"| {' | '.join(map(markdown, cells))} |"
 
 
-def _line(outcome: Outcome) -> str:
+def _line(outcome: Outcome, findings: Findings) -> str:
     loaded = (
         f"{LIBRARY_NAMES.get(name, name)} {version}"
         for name, version, _ in outcome.environment.libraries
         if name not in _SAID_BY_THE_TOOLKIT
     )
-    figures = "; ".join(filter(None, [outcome.figures, *outcome.caveats[:2]]))
-    return f"{_head(outcome)} {markdown(', '.join(dict.fromkeys(loaded)))} | {markdown(figures)} |"
+    cells = [
+        say("outcomes.word", outcome),
+        ", ".join(dict.fromkeys(loaded)),
+        say("outcomes.evidence", outcome, findings),
+    ]
+    return f"{_head(outcome)} {' | '.join(map(markdown, cells))} |"
 
 
-def _variables(results: list[Row]) -> list[str]:
-    """A paragraph on the implementations that set environment variables, if any does."""
-    ran = {
-        row["implementation"]: row["settings"] for row in results if row["origin"] == "measured" and not row["variant"]
-    }
-    said = []
-    for name, settings in ran.items():
-        if env := json.loads(settings).get("env"):
-            variables = " ".join(f"{key}={shlex.quote(value)}" for key, value in env.items())
-            said.append(markdown(f"`{name}` ran with `{variables}`."))
-    return [f"**Environment variables.** {' '.join(said[:_MOST_ENVIRONMENTS])}"] if said else []
-
-
-def _element(row: Row) -> str:
-    """Its form is part of the bundle's format."""
-    one = json.loads(row["element"])
-    values = f"{element_name(row)} = {one['got']:.9g}, and the exact value is {one['exact']:.9g}"
-    place = f"{row['gpu'] or 'no GPU'}, toolkit {row['toolkit']}"
-    return markdown(f"At {row['point']} ({place}), `{row['implementation']}` gives {values}.")
+def _element(point: str, gpu: str | None, toolkit: str, implementation: str, element: Element) -> str:
+    """This sentence is part of the bundle's format."""
+    values = f"`out{element.index}` = {element.got:.9g}, and the exact value is {element.exact:.9g}"
+    place = f"{gpu or 'no GPU'}, toolkit {toolkit}"
+    return markdown(f"At {point} ({place}), `{implementation}` gives {_PARTS[element.part]}{values}.")
 
 
 def _fenced(code: str, language: str) -> str:

@@ -7,14 +7,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gemmrepro.analysis.environments import grouped
-from gemmrepro.analysis.findings.words import extent
-from gemmrepro.analysis.readings import Ledger, is_wrong
+from gemmrepro.analysis.points import points_named
 from gemmrepro.evidence.archive import BUNDLE, MAX_UNPACKED, Damaged
 from gemmrepro.evidence.bundle import manifest, reply
 from gemmrepro.evidence.bundle.contents import Contents
 from gemmrepro.evidence.bundle.manifest import INPUTS, REPLY, TABLES, Manifest
 from gemmrepro.evidence.bundle.opening import opened, read_json
 from gemmrepro.evidence.bundle.rejudging import Rejudging
+from gemmrepro.report.wording import paragraphs, say
 from gemmrepro.results.schema import COMPARISONS, RESULTS, Row, read_table
 
 # Columns that a release words for itself, from what the case and the runs hold.
@@ -51,7 +51,9 @@ def verify(path: Path) -> Verification:
         if failures := judging.failures + _inputs(contents):
             return Verification(failures)
         failures, reworded = _texts(contents, described, same_build)
-        finding = [f"{contents.case.name}: {contents.findings.title}", *contents.findings.gist]
+        finding = [f"{contents.case.name}: {contents.case.document.title}"]
+        for part in ("verdict.headline", "verdict.brief", "verdict.caveats", "why.text"):
+            finding += paragraphs(part, contents.findings)
         remarks = [*dict.fromkeys(judging.remarks), *reworded]
         return Verification(failures, finding, _coverage(contents, judging), remarks, _unchecked(contents, judging))
 
@@ -77,7 +79,7 @@ def _table(contents: Contents, name: str, schema: pa.Schema, rows: list[Row], sa
 def _inputs(contents: Contents) -> list[str]:
     made = [_Inputs(each["variant"], each["point"], each["tensors"]) for each in contents.inputs()]
     stored = read_json(contents.folder / INPUTS, list[_Inputs])
-    return [f"{INPUTS} does not have the hashes of the case's inputs"] * (made != stored)
+    return [] if made == stored else [f"{INPUTS} does not have the hashes of the case's inputs"]
 
 
 def _texts(contents: Contents, described: Manifest, same_build: bool) -> tuple[list[str], list[str]]:
@@ -95,7 +97,7 @@ def _texts(contents: Contents, described: Manifest, same_build: bool) -> tuple[l
     failures = [f"{REPLY} does not agree with the rest of the bundle: {line:.200}" for line in wrong]
     whose = f"Another build (of release {described.release}) wrote {', '.join(differing)}"
     remark = f"{whose}, so their wording and code rest on hashes alone; the finding above is this build's own"
-    return failures, [remark] * bool(differing)
+    return failures, [remark] if differing else []
 
 
 def _unchecked(contents: Contents, judging: Rejudging) -> list[str]:
@@ -104,7 +106,8 @@ def _unchecked(contents: Contents, judging: Rejudging) -> list[str]:
         return ["the reporter's own tensors are left out, and so nothing that was made from them could be judged"]
     if not any(row["status"] == "ok" for row in measured):
         return ["it holds no measured output"]
-    faults = grouped(filter(is_wrong, measured), lambda row: row["implementation"])
+    wrong = [row for row in measured if row["verdict"] == "defect" or row["permitted"] is False]
+    faults = grouped(wrong, lambda row: row["implementation"])
     unchecked = [
         f"no output that shows the fault of `{name}` is in it"
         for name in faults
@@ -112,21 +115,23 @@ def _unchecked(contents: Contents, judging: Rejudging) -> list[str]:
     ]
     subjects = {name for seen in contents.case.symptom.observations for name in seen.subjects}
     theirs = [row for row in measured if row["implementation"] in subjects and row["status"] == "ok"]
-    return unchecked + ["no output of the symptom's implementations is in it"] * bool(
-        theirs and not any(map(judging.covers, theirs))
-    )
+    if theirs and not any(map(judging.covers, theirs)):
+        unchecked.append("no output of the symptom's implementations is in it")
+    return unchecked
 
 
 def _coverage(contents: Contents, judging: Rejudging) -> list[str]:
-    ledger, rows = Ledger(contents.case, *contents.rows), [row for row in contents.rows[0] if row["status"] == "ok"]
+    rows = [row for row in contents.rows[0] if row["status"] == "ok"]
     rest = [row for row in rows if not judging.covers(row)]
     lines = [f"Judged again from their bytes: {len(rows) - len(rest):,} of the {len(rows):,} rows that have an output."]
-    lines += [f"These {len(rest):,} rest on hashes alone, since their outputs are not in the bundle:"] * bool(rest)
-    labels = {(each.machine, each.toolkit): each.label for each in ledger.environments}
+    if rest:
+        lines.append(f"These {len(rest):,} rest on hashes alone, since their outputs are not in the bundle:")
+    labels = {
+        (each.machine, each.toolkit): say("phrases.environment_name", each) for each in contents.data.environments
+    }
     jobs = grouped(rest, lambda row: (row["machine"], row["toolkit"], row["variant"], row["implementation"]))
-    for (machine, toolkit, variant, points), alike in grouped(
-        jobs, lambda j: (*j[:3], extent(ledger, jobs[j]))
-    ).items():
-        place = ", ".join(filter(None, [labels.get((machine, toolkit), machine), variant]))
-        lines.append(f"  {place}: {', '.join(job[3] for job in alike)} at {points}")
+    points = {job: points_named(contents.data.series(job[2]), [row["point"] for row in jobs[job]]) for job in jobs}
+    for (machine, toolkit, some), alike in grouped(jobs, lambda job: (job[0], job[1], points[job])).items():
+        place = ", ".join(filter(None, [labels.get((machine, toolkit), machine), some.variant]))
+        lines.append(f"  {place}: {', '.join(job[3] for job in alike)} at {say('phrases.points', some)}")
     return lines

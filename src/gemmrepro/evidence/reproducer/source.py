@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 
+from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.environments import NOT_PACKAGES
 from gemmrepro.backends import Backend
 from gemmrepro.cases.case import Case
@@ -37,14 +38,14 @@ class Reproducer:
     trial: Trial
 
 
-def reproducer(case: Case, results: list[Row], comparisons: list[Row], withheld: Iterable[str] = ()) -> Reproducer:
-    """Of the most telling trial that one file can hold. Raises CannotReproduce, with the first one's obstacle."""
+def reproducer(data: CaseResults, withheld: Iterable[str] = ()) -> Reproducer:
+    """Of the best trial that one file can hold. Raises CannotReproduce, with the first one's obstacle."""
     obstacles = []
-    for trial in trials(case, results, comparisons):
+    for trial in trials(data):
         try:
             if {recipe.file for recipe in trial.series.recipes.values()} & set(withheld):
                 raise CannotReproduce("the inputs are the reporter's own tensors, which are left out")
-            return write(case, trial)
+            return write(data.case, trial)
         except CannotReproduce as obstacle:
             obstacles.append(obstacle)
     raise obstacles[0]
@@ -65,9 +66,10 @@ def write(case: Case, trial: Trial) -> Reproducer:
     calls: list[dict[str, Any]] = []
     for number, (job, backend) in enumerate(zip(trial.jobs, backends, strict=True)):
         own, function = trial.series.problem_at(trial.point, job), "run_" + re.sub(r"\W", "_", job.name)
-        taken = number and function == calls[0]["function"]
+        if number and function == calls[0]["function"]:
+            function += "_"
         operands_of_call = {operand.name: placed(operand, own) for operand in made}
-        call = {"name": job.name, "function": function + "_" * taken, "backend": backend, "options": job.options}
+        call = {"name": job.name, "function": function, "backend": backend, "options": job.options}
         calls.append(call | {"problem": own, "placed": operands_of_call})
     shared = [min(getattr(call["problem"], size) for call in calls) for size in "mn"]
     context: dict[str, Any] = {

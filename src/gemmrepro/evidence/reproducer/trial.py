@@ -5,12 +5,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gemmrepro.analysis.readings import Ledger, Subjects, is_wrong
-from gemmrepro.cases.case import Case
+import pandas as pd
+
+from gemmrepro.analysis.case_results import CaseResults, subjects_of
+from gemmrepro.analysis.checks import Subjects
 from gemmrepro.results.schema import Row
 from gemmrepro.runner.jobs import Implementation, Point, Series
 
 _MOST_TRIED = 200
+
+Candidate = tuple[str, Subjects]  # the name of a point, and the implementations to try there
 
 
 class CannotReproduce(Exception):
@@ -23,12 +27,14 @@ class Limit:
 
     atol: float
     rtol: float
-    index: list[int]  # batch, row and column of the most telling element
+    index: list[int]  # batch, row and column of the element that shows the fault best
     only: bool = False
 
     def allowance(self, magnitude: str) -> str:
         """As an expression in either language."""
-        return " + ".join([repr(float(self.atol)), *[f"{float(self.rtol)!r} * {magnitude}"] * bool(self.rtol)])
+        if not self.rtol:
+            return repr(float(self.atol))
+        return f"{float(self.atol)!r} + {float(self.rtol)!r} * {magnitude}"
 
 
 @dataclass(frozen=True)
@@ -90,45 +96,67 @@ def _room(element: dict[str, float]) -> float:
     return counted / 8 if math.isfinite(counted) else 0
 
 
-def trials(case: Case, results: list[Row], comparisons: list[Row]) -> Iterator[Trial]:
-    """Most telling first. Where the symptom showed nowhere, they are the ticket's own points."""
-    ledger, symptom = Ledger(case, results, comparisons), case.symptom
+def trials(data: CaseResults) -> Iterator[Trial]:
+    """The best first. Where the symptom showed nowhere, they are the ticket's own points."""
+    case = data.case
     places = {point.name: (series, point) for series, point in case.jobs.points()}
-    subjects = list(dict.fromkeys(name for seen in symptom.observations for name in seen.subjects))
+    subjects = list(dict.fromkeys(name for seen in case.symptom.observations for name in seen.subjects))
 
-    def trial(name: str, names: Subjects) -> Trial:
-        series, point = places[name]
-        jobs = [job for wanted in names for job in series.implementations if job.name == wanted]
-        readings = [r for each in ledger.environments if (r := ledger.read(each, names, name))]
-        failing, passing = ([r.sides[0] for r in readings if r.shows is shows] for shows in (True, False))
-        one_run = next((list(r.sides) for shows in (True, False) for r in readings if r.shows is shows), [])
-        return Trial(series, point, jobs, symptom.crash and len(names) == 1, failing, passing, one_run)
-
-    def rank(found: tuple[str, Subjects]) -> tuple[object, ...]:
-        name, names = found
-        series, point = places[name]
-        own = any(
+    def rank(candidate: Candidate) -> tuple[object, ...]:
+        point_name, names = candidate
+        series, point = places[point_name]
+        is_tickets_own = any(
             set(names) <= set(seen.subjects) and seen.at.matches(series.variant, point.axes)
-            for seen in symptom.observations
+            for seen in case.symptom.observations
         )
-        slow = any(case.programs[job.program].cutlass for job in series.implementations if job.name in names)
+        compiles_slowly = any(case.programs[job.program].cutlass for job in series.implementations if job.name in names)
         order = [subjects.index(each) if each in subjects else len(subjects) for each in names]
         problem = series.problem_at(point)
-        return not own, not point.keep, bool(series.variant), slow, order, problem.m * problem.n * problem.k, found
+        terms = problem.m * problem.n * problem.k
+        return not is_tickets_own, not point.keep, bool(series.variant), compiles_slowly, order, terms, candidate
 
-    faults = [row for row in results if row["origin"] == "measured" and is_wrong(row) and row["element"]]
-    faults = [] if symptom.crash else faults
-    shown = [reading for reading in ledger.readings if reading.shows]
-    tiers: list[set[tuple[str, Subjects]]] = [
-        {
-            (r["point"], (r["implementation"],))
-            for r in faults
-            if r["implementation"] in subjects and r["verdict"] == "defect"
-        },
-        {(reading.point, reading.subjects) for reading in shown if not reading.forced},
-        {(reading.point, reading.subjects) for reading in shown if reading.forced},
-        {(row["point"], (row["implementation"],)) for row in faults},
+    for tier in _tiers(data, subjects):
+        for point_name, names in sorted(tier, key=rank)[:_MOST_TRIED]:
+            yield _trial(data, *places[point_name], names)
+
+
+def _tiers(data: CaseResults, subjects: list[str]) -> list[set[Candidate]]:
+    """docs/evidence.md lists them."""
+    results, showing = data.results, data.checks[data.checks["shows"]]
+    wrong = results[(results["origin"] == "measured") & results["wrong"] & results["element"].notna()]
+    if data.symptom.crash:
+        wrong = wrong.head(0)
+    defects = wrong[wrong["implementation"].isin(subjects) & (wrong["verdict"] == "defect")]
+
+    def alone(rows: pd.DataFrame) -> set[Candidate]:
+        return {(point, (name,)) for point, name in zip(rows["point"], rows["implementation"], strict=True)}
+
+    def as_checked(checks: pd.DataFrame) -> set[Candidate]:
+        return set(zip(checks["point"], map(subjects_of, checks["left"], checks["right"]), strict=True))
+
+    tiers = [
+        alone(defects),
+        as_checked(showing[~showing["forced"]]),
+        as_checked(showing[showing["forced"]]),
+        alone(wrong),
     ]
-    if not any(tiers):
-        tiers = [{(ledger.points_of(seen)[0], seen.subjects) for seen in symptom.observations}]
-    return (trial(*found) for tier in tiers for found in sorted(tier, key=rank)[:_MOST_TRIED])
+    if any(tiers):
+        return tiers
+    return [{(data.points_seen(seen)[0], seen.subjects) for seen in data.symptom.observations}]
+
+
+def _trial(data: CaseResults, series: Series, point: Point, names: Subjects) -> Trial:
+    jobs = [job for wanted in names for job in series.implementations if job.name == wanted]
+    checks = data.checks_of(names)
+    checks = checks[(checks["point"] == point.name) & ~checks["unclear"]].sort_values("environment")
+    failing, passing = checks[checks["shows"]], checks[~checks["shows"]]
+    one_run = pd.concat([failing, passing]).head(1)
+    return Trial(
+        series,
+        point,
+        jobs,
+        crash=data.symptom.crash and len(names) == 1,
+        failing=[data.row(position) for position in failing["left_row"]],
+        passing=[data.row(position) for position in passing["left_row"]],
+        one_run=[data.row(position) for side in ("left_row", "right_row")[: len(names)] for position in one_run[side]],
+    )

@@ -1,0 +1,35 @@
+"""A case's part of the report, with the reproducer that a reader can save from the page."""
+
+from collections.abc import Callable
+
+from gemmrepro.analysis.case_results import CaseResults
+from gemmrepro.analysis.error_map import ErrorMap
+from gemmrepro.analysis.findings import Findings
+from gemmrepro.analysis.result import Result
+from gemmrepro.backends.base import is_secret
+from gemmrepro.evidence.reproducer.source import reproducer
+from gemmrepro.evidence.reproducer.trial import CannotReproduce
+from gemmrepro.report.reproduction import Reproduction, SavedFile, WholeCase
+from gemmrepro.report.section import Section, section
+
+
+def section_of(
+    data: CaseResults, findings: Findings, whole_case: WholeCase, map_of: Callable[[Result], ErrorMap | None]
+) -> Section:
+    try:
+        reproduction = Reproduction(whole_case, _saved_file(data))
+    except CannotReproduce as obstacle:
+        reproduction = Reproduction(whole_case, None, str(obstacle))
+    return section(data, findings, reproduction, map_of)
+
+
+def _saved_file(data: CaseResults) -> SavedFile:
+    sweeps = data.case.series
+    if any(recipe.file for sweep in sweeps for recipe in sweep.recipes.values()):
+        raise CannotReproduce(
+            "it needs the case's tensor files. `gemmrepro evidence --with-tensors` puts both in a zip"
+        )
+    if any(is_secret(name) for sweep in sweeps for job in sweep.implementations for name in job.env):
+        raise CannotReproduce("its command would show a variable of the case's `env` whose name looks like a secret's")
+    made = reproducer(data)
+    return SavedFile(made.name, made.text, made.commands, is_of_a_pair=len(made.trial.jobs) == 2)

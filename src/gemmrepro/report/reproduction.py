@@ -1,0 +1,57 @@
+"""How a reader can see a finding for themselves."""
+
+import base64
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gemmrepro.toolkits.config import HOST
+
+
+@dataclass(frozen=True)
+class SavedFile:
+    """A reproducer, with the commands that build and run it."""
+
+    name: str
+    text: str
+    commands: list[str]
+    is_of_a_pair: bool  # it fails while two outputs differ, and not while one is wrong
+
+    @property
+    def url(self) -> str:
+        """The file inside a link, so that the page can offer it with no network and no script."""
+        return "data:application/octet-stream;base64," + base64.b64encode(self.text.encode()).decode()
+
+
+@dataclass(frozen=True)
+class WholeCase:
+    """The commands that run the whole case, and where to give them."""
+
+    place: Literal["clone", "project", "case-folder", "bundle"]
+    commands: list[str]
+
+    @classmethod
+    def of(cls, case: Path) -> "WholeCase":
+        """For a page that is made in the current folder. No path outside that folder reaches the page."""
+        here, case = Path.cwd().resolve(), case.parent.resolve() / case.name
+        if not case.is_relative_to(here):
+            return cls("case-folder", [run_command(Path(case.name))])
+        command = run_command(case.relative_to(here))
+        if (here / "src/gemmrepro").is_dir() and case.is_relative_to(here / "config"):
+            return cls("clone", ["make install", "source .venv/bin/activate", command])
+        return cls("project", [command])
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    whole_case: WholeCase
+    file: SavedFile | None
+    obstacle: str = ""  # why there is no file
+
+
+def run_command(case: Path, toolkit: str = HOST) -> str:
+    command = ["gemmrepro", "run", str(case)]
+    if toolkit != HOST:
+        command += ["--toolkit", toolkit]
+    return shlex.join(command)
