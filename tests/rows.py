@@ -4,8 +4,13 @@ import json
 from itertools import combinations
 from pathlib import Path
 
+from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.findings import findings
 from gemmrepro.cases.case import case_from
+from gemmrepro.evidence.page import section_of
+from gemmrepro.report.reproduction import WholeCase
+from gemmrepro.report.terminal import account
+from gemmrepro.report.wording import say
 from gemmrepro.results.schema import COMPARISONS, RESULTS
 from gemmrepro.runner.machine import Machine
 
@@ -38,7 +43,8 @@ def rows(case, change=lambda row: None, environments=None):
     for where in environments or map(environment, CUBLAS):
         for series, point in case.jobs.points():
             place = {"case": case.name, "point": point.name, "variant": series.variant, **point.axes, **where}
-            here = [_result(place, job, i) for job in series.implementations for i in range(case.document.repeats)]
+            repeats, out_dtype = range(case.document.repeats), series.problem.out_dtype
+            here = [_result(place, job, i, out_dtype) for job in series.implementations for i in repeats]
             here = [_settled(row | (change(row) or {})) for row in here]
             results += here
             ran = [row for row in here if row["repeat"] == 0 and row["status"] == "ok"]
@@ -46,15 +52,32 @@ def rows(case, change=lambda row: None, environments=None):
     return results, comparisons
 
 
+def data_of(case, change=lambda row: None, environments=None):
+    return CaseResults.of_rows(case, *rows(case, change, environments))
+
+
 def found(case, change=lambda row: None, environments=None):
-    return findings(case, *rows(case, change, environments))
+    return findings(data_of(case, change, environments))
+
+
+def section(data):
+    return section_of(data, findings(data), WholeCase.of(data.case.path), lambda result: None)
 
 
 def words(findings):
-    return " ".join(text for answer in findings.answers for text in answer.sentences)
+    """All that a terminal is told, on one line."""
+    return " ".join(account(findings).split())
 
 
-def _result(place, job, repeat):
+def headline(findings):
+    return say("verdict.headline", findings)
+
+
+def workarounds(findings):
+    return [each.workaround for each in findings.advice if each.workaround]
+
+
+def _result(place, job, repeat, out_dtype):
     healthy = {"status": "ok", "verdict": "rounding", "cause": "It is within rounding.", "permitted": True}
     figures = {"max_error": 0.25, "mean_error": 0.03, "non_finite": 0, "time_ms": 0.01, "output_sha256": place["point"]}
     ran = {"kernels": ["plain_kernel"], "split_k": 1, "reduction": "none", "judged": "full", "date": "2026-01-02T03:04"}
@@ -70,7 +93,7 @@ def _result(place, job, repeat):
         | origin
         | named
         | place
-        | {"repeat": repeat, "settings": json.dumps(job.resize)}
+        | {"repeat": repeat, "settings": json.dumps(job.resize), "out_dtype": out_dtype}
     )
 
 

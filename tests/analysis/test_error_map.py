@@ -2,8 +2,8 @@ import numpy as np
 from rows import case_of, environment, rows
 
 from gemmrepro.analysis.agreement import agreement
+from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.error_map import map_of
-from gemmrepro.analysis.readings import Ledger
 from gemmrepro.operation.operands import Operands
 
 
@@ -32,4 +32,5 @@ def test_outputs_that_each_agree_with_a_cropped_one_need_not_agree():
     results, comparisons = rows(case, lambda row: {"output_sha256": row["implementation"]}, [environment("host")])
     for row in comparisons:
         row["identical"] = row["left"] == "crop"
-    assert list(agreement(Ledger(case, results, comparisons), "m=8 n=8 k=16").values()) == [0, 0, 1]
+    groups = agreement(CaseResults.of_rows(case, results, comparisons), "m=8 n=8 k=16")
+    assert [list(group) for group in groups] == [["crop", "left"], ["right"]]

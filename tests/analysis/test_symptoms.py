@@ -1,7 +1,9 @@
 import pytest
-from rows import DEFECT, case_of, environment, found, rows, words
+from rows import DEFECT, case_of, environment, found, rows, words, workarounds
 
 from gemmrepro.analysis.symptoms import statuses
+from gemmrepro.report.wording import say
+from gemmrepro.results.schema import COMPARISONS, RESULTS, table
 
 PAIR = {"between": ["ours", "theirs"], "at": {"m": 128}}
 CRASH = {"status": "failed", "reason": "crashed: Segmentation fault (signal 11)", "log": "the last words"}
@@ -13,7 +15,8 @@ def ours(change, **where):
 
 def status_with(change, **fields):
     case = case_of(**{"symptom": PAIR} | fields)
-    (status,) = statuses(case, *rows(case, change, [environment("12.6")])).values()
+    results, comparisons = rows(case, change, [environment("12.6")])
+    (status,) = statuses(case, table(results, RESULTS), table(comparisons, COMPARISONS)).values()
     return status
 
 
@@ -73,8 +76,8 @@ def test_a_fault_in_a_later_repeat_shows_with_its_rate(symptom):
     flaky = lambda row: ours(DEFECT, m=128)(row) if row["repeat"] in (3, 7) else None  # noqa: E731
     findings = found(case_of(symptom=symptom, repeats=10), flaky, [environment("host")])
     assert findings.status == "reproduced"
-    assert "2 of 10 runs fail (20%)" in findings.headline[0]
-    assert findings.telling["repeat"] == 3
+    assert "It fails in 2 of 10 runs (20%)." in say("verdict.brief", findings)
+    assert findings.key_result.repeat == 3
 
 
 def test_other_bits_on_each_run_are_told_but_are_no_defect():
@@ -85,7 +88,7 @@ def test_other_bits_on_each_run_are_told_but_are_no_defect():
 
 def test_what_did_not_run_never_reads_as_passed():
     findings = found(case_of(), lambda row: {"status": "not-run", "reason": "no GPU on this machine"})
-    assert (findings.status, findings.telling, findings.workaround) == ("not-run", None, "")
+    assert (findings.status, findings.key_result, workarounds(findings)) == ("not-run", None, [])
     assert "no GPU on this machine" in words(findings)
     assert not any(phrase in words(findings) for phrase in ("rounding", "same bits", "needs a fix", "reproduced"))
 
@@ -93,9 +96,12 @@ def test_what_did_not_run_never_reads_as_passed():
 def test_a_pair_that_stands_in_does_not_hide_that_the_tickets_own_did_not_run():
     implementations = {name: {"backend": "cublaslt"} for name in ("ours", "theirs", "stand-in")}
     case = case_of(implementations=implementations, symptom=PAIR | {"also": [{"between": ["stand-in", "theirs"]}]})
-    (outcome,) = found(case, ours({"status": "unsupported", "reason": "no torch"}), [environment("12.0")]).outcomes
-    assert (outcome.status, outcome.flags) == ("not-reproduced", ["partly not run"])
-    assert outcome.caveats == ["`ours` did not run: no torch"]
+    findings = found(case, ours({"status": "unsupported", "reason": "no torch"}), [environment("12.0")])
+    (outcome,) = findings.outcomes
+    assert (outcome.status, say("outcomes.tone", outcome)) == ("not-reproduced", "absent")
+    assert say("outcomes.word", outcome) == "Ticket's call not run"
+    assert "`ours` did not run: no torch." in say("outcomes.evidence", outcome, findings)
+    assert "The ticket's own call did not run anywhere" in say("verdict.caveats", findings)
 
 
 def test_an_implementation_outside_the_symptom_that_never_ran_is_named():

@@ -3,6 +3,8 @@
 import pytest
 from rows import DEFECT, case_of, environment, found
 
+from gemmrepro.report.wording import say
+
 H200 = "NVIDIA H200"
 
 
@@ -16,8 +18,11 @@ def versions(environments, bad, **fields):
         return DEFECT | split if hit else None
 
     result = found(case_of(**fields), change, environments)
-    steps = [(each.good.environment.toolkit, each.bad.environment.toolkit, each.ends) for each in result.boundaries]
-    return steps, " ".join(result.answers[3].sentences)
+    steps = [
+        (each.good.environment.toolkit, each.bad.environment.toolkit, each.ends)
+        for each in result.histories[0].boundaries
+    ]
+    return steps, say("versions.text", result)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +40,8 @@ def test_boundaries_lie_between_neighbouring_toolkits(bad, steps):
 
 def test_a_boundary_names_the_libraries_and_what_changed():
     _, text = versions([environment("12.4"), environment("12.6")], [1])
-    for fact in ("last good", "cuBLASLt 12.4.5", "cuBLASLt 12.6.4", "`nvjet_splitK`", "1 → 9", "none → compute-type"):
+    assert text.startswith("Of the versions tested on the H100, the last good one is cuBLASLt 12.4.5 (CUDA 12.4)")
+    for fact in ("first bad one is cuBLASLt 12.6.4", "`nvjet_splitK`", "from 1 to 9", "from none to compute-type"):
         assert fact in text
 
 
@@ -82,3 +88,11 @@ def test_gpus_that_agree_are_said_to():
         "the H100 and the H200 give the same bits"
         in versions([environment("host"), environment("host", gpu=H200)], [0, 1])[1]
     )
+
+
+def test_gpus_that_fail_at_other_shapes_are_not_said_to_agree():
+    def change(row):
+        return DEFECT if row["implementation"] == "ours" and row["m"] in (8, 16 if row["gpu"] == H200 else 1) else None
+
+    result = found(case_of(), change, [environment("host"), environment("host", gpu=H200)])
+    assert "both show it, but 2 shapes show it on only one of them" in say("versions.text", result)

@@ -66,7 +66,8 @@ def test_a_saved_product_is_the_same_product(name):
     original = load_case(write_case(name)).series[0].problem
     operands, out = tensors_of(Path("case.yaml")).operands(), np.zeros(original.out_shape, FORMATS[original.out_dtype])
     saved = save_product(Path("saved.yaml"), "t", problem_of(operands, original.out_dtype), operands, {"it": out}, {})
-    np.testing.assert_array_equal(exact(tensors_of(saved).operands()), exact(operands))
+    # The saved tensors may lie otherwise in memory, and BLAS then adds the fp64 reference in another order.
+    np.testing.assert_allclose(exact(tensors_of(saved).operands()), exact(operands), rtol=1e-13, atol=1e-13)
 
 
 def test_a_saved_product_may_mix_blocks_with_lines_and_fold_its_batches():

@@ -9,6 +9,7 @@ import yaml
 from evidence_cases import CASE, contents, gemmrepro, project
 from reproducer.cpu_runtime import compile_for_the_cpu
 
+from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.cases.case import case_from, load_case
 from gemmrepro.evidence.reproducer.source import reproducer, write
 from gemmrepro.evidence.reproducer.trial import CannotReproduce, Trial
@@ -63,6 +64,10 @@ DATA = {
     "b: {values: [[1, 0.1, 3], [4, 5, 6]], layout: column}",
     "weight": SMALL + ", dtype: %s, batch: 2, shared_b: true}\nb: {file: t/x.safetensors, tensor: b}",
 }
+
+
+def with_no_runs(case):
+    return CaseResults.of_rows(case, [], [])
 
 
 def dumping(data, dtype, implementation):
@@ -148,7 +153,7 @@ def test_a_difference_with_no_fault_fails_until_both_sides_agree(capsys):
     ],
 )
 def test_a_ticket_that_ran_nowhere_still_gets_one_for_its_own_point(name, file, call):
-    made = reproducer(load_case(shipped() / f"config/cases/{name}.yaml"), [], [])
+    made = reproducer(with_no_runs(load_case(shipped() / f"config/cases/{name}.yaml")))
     assert made.name == file and call in made.text and "not seen in this bundle's runs" in made.text
 
 
@@ -164,7 +169,7 @@ def test_hostile_text_stays_in_one_comment():
     hostile = "x\\\n#error */ ??/\r\u2028 coding: utf-7"
     jobs = {"one": {"backend": "cublas", "label": hostile}, "other": {"backend": "cublaslt"}}
     document = {"version": 1, "title": hostile, "problem": {"m": 1, "n": 1, "k": 1, "dtype": "fp32"}}
-    text = reproducer(case_from(document | {"implementations": jobs}, Path("t.yaml")), [], []).text
+    text = reproducer(with_no_runs(case_from(document | {"implementations": jobs}, Path("t.yaml")))).text
     lines = [line for line in text.splitlines() if "#error" in line]
     assert len(lines) == 2 and all(line.startswith("// ") and "\\" not in line and "??" not in line for line in lines)
 
@@ -173,4 +178,4 @@ def test_it_says_so_where_one_file_cannot_hold_both_sides():
     jobs = {"one": {"backend": "cublas"}, "other": {"backend": "torch"}}
     document = {"version": 1, "title": "t", "problem": {"m": 1, "n": 1, "k": 1, "dtype": "fp32"}}
     with pytest.raises(CannotReproduce, match="one file cannot run `cublas` beside `torch`"):
-        reproducer(case_from(document | {"implementations": jobs}, Path("t.yaml")), [], [])
+        reproducer(with_no_runs(case_from(document | {"implementations": jobs}, Path("t.yaml"))))

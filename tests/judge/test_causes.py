@@ -89,7 +89,7 @@ MISREADINGS = [
     (int4, lambda p: {"b": p.b[np.arange(512) ^ 1]}, "The two 4-bit codes in each byte of b are swapped, along k"),
     (int4, lambda p: {"scale_b": np.roll(p.scale_b, 1, 1)}, "The entries of scale_b are shifted by one along columns"),
     (int4, lambda p: {"scale_b": p.scale_b[[0, 1, 2, 2]]}, "The last block along k, number 3, was given the scale_b"),
-    (fp8_blocks, lambda p: {"scale_a": p.scale_a.T.reshape(32, 5)}, "scale_a was read in the wrong layout, with its"),
+    (fp8_blocks, lambda p: {"scale_a": p.scale_a.T.reshape(32, 5)}, "read scale_a in the wrong layout, with its"),
     (fp8_blocks, lambda p: {"scale_a": swizzle(p.scale_a)[:160].reshape(32, 5)}, "it was swizzled into tiles"),
     (fp8_blocks, lambda p: {"scale_b": padded(p.scale_b, 0)}, "padded to a multiple of 4"),
     (fp8_blocks, lambda p: {"scale_b": padded(p.scale_b, [7, -3, 0.1])}, "padded to a multiple of 4"),

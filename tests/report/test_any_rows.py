@@ -4,12 +4,12 @@ import random
 import re
 
 import pytest
-from rows import DEFECT, case_of, environment, rows, words
+from rows import DEFECT, case_of, data_of, environment, headline, rows, section, words, workarounds
 
-from gemmrepro.analysis.findings import findings
-from gemmrepro.report.page import render, render_case
-from gemmrepro.report.section import section
-from gemmrepro.report.terminal import account, overview
+from gemmrepro.analysis.case_results import CaseResults
+from gemmrepro.evidence.bundle.reply import reply, sentences, unfounded
+from gemmrepro.report.page import page
+from gemmrepro.report.terminal import overview
 
 RESULTS = [
     {},
@@ -46,14 +46,22 @@ def test_any_results_get_words_that_stay_within_them(seed):
     )
     pool = [{}] * draw.choice([0, 2, 20]) + draw.sample(RESULTS, draw.randint(1, 3))
     tables = rows(case, lambda row: draw.choice(pool), draw.sample(PLACES, draw.randint(1, 4)))
-    found = findings(case, *tables)
-    text = account(found) + overview([found]) + render_case(case, *tables)
-    assert "None" not in text
-    assert ("has a defect" in account(found).replace("Neither has", "")) <= any(
-        r["verdict"] == "defect" for r in tables[0]
+    results = tables[0]
+    part = section(CaseResults.of_rows(case, *tables))
+    found = part.findings
+    answer = reply(found, "none was asked for", withheld=False)
+    text = " ".join([words(found), overview([found]), answer])
+    assert not re.search(
+        r"\bNone\b(?! of| fits)|\bnan\b", text + re.sub(r"(?s)<svg.*?</svg>|href=\S+", "", page([part]))
     )
-    assert bool(found.workaround) <= any(row["control"] and row["status"] == "ok" for row in tables[0])
-    assert found.status.startswith("reproduced") == bool(re.search("(?<![Nn]ot )[Rr]eproduced", words(found)))
+    assert not re.search(r" [.,;]|[a-z]\.\.(?!\.)|¶", text)
+    assert ("has a defect" in text.replace("either has", "")) <= any(r["verdict"] == "defect" for r in results)
+    assert bool(workarounds(found)) <= any(row["control"] and row["status"] == "ok" for row in results)
+    assert found.status.startswith("reproduced") == bool(re.search("is reproduced|he symptom shows", words(found)))
+    is_wrong = any(row["verdict"] == "defect" or row["permitted"] is False for row in results)
+    assert is_wrong <= found.answer.has_bug <= (is_wrong or case.symptom.crash)
+    assert found.answer.has_bug == bool(re.search("^Bug:|has a bug", headline(found)))
+    assert not unfounded(answer, found, results) and all(each in answer for each in sentences(found))
 
 
 def test_a_toolkit_that_one_case_did_not_run_under_gets_no_second_column():
@@ -63,9 +71,9 @@ def test_a_toolkit_that_one_case_did_not_run_under_gets_no_second_column():
             implementations={"ours": {"backend": "cublaslt"}},
             symptom={"of": "ours"},
         )
-        return section(case, *rows(case, lambda row: change, [where]), lambda _: None)
+        return section(data_of(case, lambda row: change, [where]))
 
     nowhere = {"machine": "none", "toolkit": "12.4", "gpu": None, "driver": None, "libraries": []}
     absent = part(nowhere, {"status": "not-run", "reason": "no GPU here"})
-    assert "<small>no machine</small>" in render([absent])
-    assert "<small>no machine</small>" not in render([absent, part(environment("12.4"), {})])
+    assert "<small>no machine</small>" in page([absent, absent])
+    assert "<small>no machine</small>" not in page([absent, part(environment("12.4"), {})])

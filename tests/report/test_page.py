@@ -6,22 +6,25 @@ import shutil
 import subprocess
 
 import pytest
-from rows import CUBLAS, DEFECT, case_of, environment, rows
+from rows import CUBLAS, DEFECT, case_of, data_of, environment, section
 
+from gemmrepro.analysis.error_map import ErrorMap
 from gemmrepro.report import page
-from gemmrepro.report.plot import line, size_scale, sweep_scale
-from gemmrepro.report.section import section
+from gemmrepro.report.plots.errors import error_figure
+from gemmrepro.report.reproduction import WholeCase
 
 HOSTILE = '</title><script>document.title="run"</script><img src=x onerror=alert(1)> {{ 7*7 }} & "\'' + "W" * 150
 
 # Loads the page at a phone's width, and writes what the browser made of it.
 PROBE = """<iframe src="report.html" width="360" height="700" onload="
 const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
+all('details').forEach(each => each.open = true);
 document.body.textContent = JSON.stringify({
-    title: page.title, headings: all('.case h2').map(each => each.textContent), log: all('pre')[0].textContent,
+    title: page.title, headings: all('.case h2').map(each => each.textContent), log: all('pre.log')[0].textContent,
     active: all('script, img, [onerror], [src], link').length,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-    lines: all('.plot polyline').filter(each => each.getBoundingClientRect().width > 100).length,
+    plots: all('.plot svg').filter(each => each.getBoundingClientRect().width > 200).length,
+    cut_off: all('table, pre').filter(each => each.scrollWidth > page.documentElement.clientWidth).length,
     dead: all('a[href^=\\'#\\']').filter(each => !page.getElementById(each.hash.slice(1))).length,
 })"></iframe>"""
 CORNER_PROBE = """<iframe src="report.html" width="1280" height="700" onload="
@@ -42,7 +45,7 @@ def wrong_at_8(row):
 
 
 def render(case, change=wrong_at_8, environments=None):
-    return page.render_case(case, *rows(case, change, environments))
+    return page.page([section(data_of(case, change, environments))])
 
 
 def in_a_browser(folder, text, probe):
@@ -59,60 +62,148 @@ def in_a_browser(folder, text, probe):
 
 
 def test_in_a_browser_hostile_text_stays_text_and_the_page_fits_a_phone(tmp_path):
-    sides = {"ours": {"backend": "cublaslt", "label": HOSTILE}, "theirs": {"backend": "cublas"}}
+    sides = {
+        "ours": {"backend": "cublaslt", "label": HOSTILE, "env": {"NAME": HOSTILE}},
+        "theirs": {"backend": "cublas"},
+    }
     case = case_of(title=HOSTILE, implementations=sides, assumptions=[HOSTILE], ticket={"summary": HOSTILE})
     crash = {"status": "failed", "reason": HOSTILE, "log": HOSTILE}
     text = render(case, lambda row: crash if row["m"] == 1 else {"kernels": [HOSTILE]} | (wrong_at_8(row) or {}))
     seen = in_a_browser(tmp_path, text, PROBE)
     assert (seen["title"], seen["headings"], seen["log"]) == (f"gemmrepro: {HOSTILE}", [HOSTILE], HOSTILE)
-    assert (seen["active"], seen["overflow"], seen["dead"]) == (0, 0, 0)
-    assert seen["lines"] >= 3
+    assert (seen["active"], seen["overflow"], seen["dead"], seen["cut_off"]) == (0, 0, 0, 0)
+    assert seen["plots"] >= 3
 
 
+@pytest.mark.slow
 def test_the_last_cell_of_a_large_matrix_is_seen_with_its_case_and_its_toolkit(tmp_path):
     places = [environment(toolkit, f"GPU {number}") for number in range(4) for toolkit in CUBLAS]
     cases = (case_of(f"case-{number}") for number in range(20))
-    text = page.render([section(case, *rows(case, wrong_at_8, places), lambda _: None) for case in cases])
+    text = page.page([section(data_of(case, wrong_at_8, places)) for case in cases])
     assert in_a_browser(tmp_path, text, CORNER_PROBE) == {"seen": [True] * 3, "overflow": 0}
 
 
 def test_the_page_says_first_where_its_runs_came_from():
     def origin(**fields):
-        return re.search('id="origin">(.*?)</p>', render(case_of(), environments=[environment("12.6", **fields)]))[1]
+        return re.search('id="origin">(.*?)</span>', render(case_of(), environments=[environment("12.6", **fields)]))[1]
 
-    assert origin(recorded=True).startswith("No GPU ran anything for this report")
-    assert "own runs were measured on NVIDIA H100 80GB HBM3 with driver 580.95.05" in origin(recorded=False)
+    assert origin(recorded=True).startswith("The runs are recorded ones, measured on the H100 on 2026-01-02")
+    assert "own runs were measured on the H100 on 2026-01-02" in origin(recorded=False)
     assert "Nothing here ran on a GPU" in origin(machine="cpu", gpu=None, driver=None, device="cpu")
 
 
-def test_every_part_that_names_an_implementation_has_its_note():
-    sides = {"ours": {"backend": "cublaslt", "label": "our rewrite"}, "theirs": {"backend": "cublas"}}
-    case = case_of(implementations=sides, controls={"less": {"ours": {"workspace": 0}}})
-    parts = [part for part in re.split("<h[23]>", render(case)) if "<code>ours" in part]
-    assert len(parts) >= 6
-    assert all("our rewrite" in part for part in parts)
+def test_bugs_come_first_and_only_they_are_red():
+    def differs(row):
+        return {"output_sha256": row["implementation"]}
+
+    changes = {"absent": lambda row: {"status": "not-run"}, "rounds": differs, "wrong": wrong_at_8}
+    text = page.page([section(data_of(case_of(name), change)) for name, change in changes.items()])
+    cards = re.findall(r'(?s)<article class="card (\w+)">.*?<strong>(.*?)</strong>.*?#case-(\w+)', text)
+    assert cards == [
+        ("wrong", "Bug: cuBLASLt gives wrong results.", "wrong"),
+        ("harmless", "Not a bug: the two only round differently.", "rounds"),
+        ("absent", "Not run, so nothing is known.", "absent"),
+    ]
+    cells = re.findall(r'<a class="badge (\w+)" href="#(\w+)--', text)
+    assert cells == [(tone, name) for tone, _, name in cards for _ in CUBLAS]
+
+
+def test_each_cell_links_to_its_evidence_and_its_environment():
+    text = page.page([section(data_of(case_of(name), wrong_at_8)) for name in ("first", "second")])
+    cells = re.findall(r"(?s)<td data-label=\"H100.*?</td>", text)
+    assert len(cells) == 2 * len(CUBLAS)
+    for cell, toolkit in zip(cells, [*CUBLAS] * 2, strict=True):
+        evidence, its_environment = re.findall(r'href="#(.*?)"', cell)
+        assert its_environment.endswith(f"--{toolkit}") and evidence.endswith(its_environment)
+        assert f'<tr id="{evidence}">' in text and f'<tr id="{its_environment}">' in text
+
+
+def test_a_rewrite_is_named_at_the_top_in_its_cells_and_wherever_it_is_blamed():
+    sides = {"ours": {"backend": "tiled-sparse"}, "theirs": {"backend": "cublas"}}
+    case = case_of(problem={"m": [8, 256], "n": 8, "k": 64, "dtype": "fp16"}, implementations=sides)
+    text = page.page([section(data_of(case, wrong_at_8))] * 2)
+    assert text.count("<strong>Bug: our rewrite of Flash-LLM gives wrong results.</strong>") == 4
+    assert text.count("The original code did not run.") == 4
+    assert text.count("<small>our rewrite, at M = 8</small>") == 2 * len(CUBLAS)
+
+
+def test_an_implementations_label_stands_with_its_finding_its_faults_and_its_row():
+    sides = {"ours": {"backend": "cublaslt", "label": "a patched build"}, "theirs": {"backend": "cublas"}}
+    parts = re.split("<h3>|<summary>", render(case_of(implementations=sides)))
+    assert [part[:9] for part in parts if "a patched build" in part] == ["Why?</h3>", "All that ", "Every cal"]
 
 
 def test_a_case_that_ran_nowhere_renders_as_not_run():
     text = render(case_of(), lambda row: {"status": "not-run", "reason": "no GPU"}).partition("<main>")[2]
-    assert set(re.findall(r'class="badge ([\w-]+)', text)) == {"not-run"}
+    assert set(re.findall(r'class="(?:badge|card) ([\w-]+)', text)) == {"absent"}
+
+
+def test_a_secret_of_the_cases_environment_is_not_on_the_page():
+    sides = {"ours": {"backend": "cublaslt", "env": {"HF_TOKEN": "hunter2"}}, "theirs": {"backend": "cublas"}}
+    text = render(case_of(implementations=sides))
+    assert "HF_TOKEN" in text and "hunter2" not in text and "download=" not in text
+
+
+@pytest.mark.parametrize(
+    ("case", "place", "last"),
+    [
+        ("config/cases/a.yaml", "clone", "gemmrepro run config/cases/a.yaml"),
+        ("my cases/a.yaml", "project", "gemmrepro run 'my cases/a.yaml'"),
+        ("../elsewhere/a.yaml", "case-folder", "gemmrepro run a.yaml"),
+    ],
+)
+def test_the_command_for_the_whole_case_is_right_where_the_page_says_to_give_it(
+    case, place, last, tmp_path, monkeypatch
+):
+    (tmp_path / "clone/src/gemmrepro").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "clone")
+    whole_case = WholeCase.of(tmp_path / "clone" / case)
+    assert (whole_case.place, whole_case.commands[-1]) == (place, last)
+
+
+def wrong_result():
+    return section(data_of(case_of(), wrong_at_8)).findings.key_result
 
 
 def test_with_no_kept_output_the_map_shows_the_verdicts_rows():
-    text = render(case_of(), lambda row: wrong_at_8(row) and DEFECT | {"where": '{"rows": [[2, 3]]}'})
-    assert "From its verdict" in text and 'd="M0 2h8v2H0z"' in text
+    part = section(data_of(case_of(), lambda row: wrong_at_8(row) and DEFECT | {"where": '{"rows": [[2, 3]]}'}))
+    assert part.errors.boxes == {0: [(2, 0, 2, 8)]}
+    assert "the rows and columns that its verdict names" in page.page([part])
+
+
+def test_a_map_has_ticks_between_its_ends_and_one_of_even_errors_is_not_drawn():
+    result = wrong_result()
+    striped = ErrorMap(result.output_sha256, [1024, 8], [64, 8], [[0], [0], [3], [3]] * 4)
+    assert {"0", "256", "512", "768"} <= set(re.findall(r">(\d+)</text>", error_figure(result, striped).draw("a map")))
+    assert error_figure(result, ErrorMap(result.output_sha256, [1, 8], [1, 1], [[8] * 8])).is_even
 
 
 def test_past_its_budget_a_page_keeps_every_answer_and_says_what_it_left_out(monkeypatch):
     monkeypatch.setattr(page, "DETAIL_BUDGET", 1)
-    text = page.render(
-        [section(case, *rows(case, wrong_at_8), lambda _: None) for case in map(case_of, ("first", "second"))]
-    )
-    assert (text.count("<dt>Why?</dt>"), text.count("<h3>Plots</h3>"), text.count("left out, to keep")) == (4, 1, 1)
+    text = page.page([section(data_of(case_of(name), wrong_at_8)) for name in ("first", "second")])
+    assert (text.count("<h3>Why?"), text.count("<h3>Details"), text.count("left out, to keep")) == (2, 1, 1)
 
 
-def test_a_thinned_sweep_keeps_its_one_outlier():
-    points = [(k, 8.0 if k == 11528 else 0.0) for k in range(8, 60000, 8)]
-    x, y = sweep_scale(k for k, _ in points), size_scale(error for _, error in points)
-    drawn = line(0, points, x, y).points.split()
-    assert len(drawn) < 50 and f"{x.at(11528)},{y.at(8)}" in drawn
+def test_a_thinned_sweep_keeps_its_one_outlier_and_its_zeros_stay_off_the_logarithmic_axis():
+    case = case_of(problem={"m": 1, "n": 8, "k": "8..8000 by 8", "dtype": "fp16"}, symptom={"of": "ours"})
+    exact = {"max_error": 0.0, "mean_error": 0.0}
+    (figure,) = section(data_of(case, lambda row: DEFECT if row["k"] == 4104 else exact, [environment("host")])).sweeps
+    drawing = figure.panels[0].draw("K", "mean error", "a plot")
+    assert drawing.count("<use") < 120 and len(re.findall(r"<use[^>]*fill:var\(--bad\)", drawing)) == 1
+    assert ">exactly 0<" in drawing and "0" not in figure.panels[0].axes.y.ticks.values()
+
+
+def test_series_of_many_wrong_outputs_get_a_panel_each():
+    case = case_of(problem={"m": 1, "n": 8, "k": "8..800 by 8", "dtype": "fp16"}, symptom={"of": "ours"})
+
+    def change(row):
+        return (
+            DEFECT if row["implementation"] == "ours" and row["k"] % (16 if row["toolkit"] == "host" else 24) else None
+        )
+
+    (figure,) = section(data_of(case, change, [environment("12.6"), environment("host")])).sweeps
+    assert [(panel.subjects, panel.only) for panel in figure.panels] == [
+        (("ours",), 0),
+        (("ours",), 1),
+        (("theirs",), None),
+    ]

@@ -45,7 +45,7 @@ def test_slices_follow_from_k(text, slices, width):
         ("hopper inputs=tf32-cut out=fp32", "cut to TF32, not rounded"),
         ("hopper inputs=bf16x6 out=fp32", "split into 3 bf16 pieces, for 6 products"),
         ("fma products=fp16 out=fp16", "rounds each product to fp16"),
-        ("hopper split=4 deal=32 out=fp16", "4 parts that take 32 k in turn"),
+        ("hopper split=4 deal=32 out=fp16", "4 parts that take 32 terms in turn"),
         ("hopper store=cut out=fp16", "cuts the result toward zero"),
         ("hopper dequantise=bf16 activate=late out=bf16", "rounds to bf16 before it applies the activation"),
         ("cdna2 out=fp16", "AMD CDNA2 tensor cores (modelled, not measured)"),
@@ -60,7 +60,7 @@ def test_a_plan_is_described_for_its_k():
     description = describe(parse("ada split=4/64 partials=bf16 out=bf16"), 4096)
     assert description == (
         "The kernel adds on Ada tensor cores. "
-        "It splits K into 4 parts of 1024, and rounds each part's sum to bf16 before it adds them"
+        "It splits K into 4 parts of 1024 terms, and rounds each part's sum to bf16 before it adds them"
     )
 
 

@@ -92,7 +92,7 @@ def _calls(data: CaseResults, check: Check, sweep: pd.DataFrame) -> list[dict[st
     for point, split in zip(sweep["point"], splits, strict=True):
         call = {name: str(value) if name == "sparsity" else value for name, value in axes[point].items()}
         if len(check.subjects) == 1:
-            call |= splitting(call["k"], int(split) or 1)
+            call |= splitting(axes[point]["k"], int(split) or 1)
         calls.append(call)
     return calls
 

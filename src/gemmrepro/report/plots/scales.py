@@ -55,7 +55,7 @@ def sweep_scale(values: Sequence[int | str]) -> Scale:
     sizes = sorted(value for value in values if isinstance(value, int))
     if len(values) <= _MOST_CATEGORIES or len(sizes) < len(values):
         ordered = [*sizes, *(value for value in values if isinstance(value, str))]
-        labels = [f"{value:,}" if isinstance(value, int) else value for value in ordered]
+        labels = [f"{value:,}" if isinstance(value, int) else str(value) for value in ordered]
         ticks = {float(place): labels[place] for place in _thinned(range(len(labels)), _MOST_CATEGORIES)}
         return Scale((-0.5, len(labels) - 0.5), ticks, categories=tuple(map(str, ordered)))
     low, high = sizes[0], sizes[-1]

@@ -25,6 +25,7 @@ _CHARACTER_WIDTH = 7  # of a digit in a tick's label
 _SERIES_SHIFT = 4.5  # series are drawn this far apart, where the sweep has so few values that there is room
 _LEAST_DISTANCE = 3  # of the marks of one series that are closer than this, one is drawn
 _BAND_MARGIN = 3
+_MOST_LARGE_MARKS, _SMALL_MARKS = 60, 0.45  # more marks than this are drawn at this share of their size
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,8 @@ class SweepAxes:
         heights = points["value"].map(self.y.position).astype(float)
         self._paint_series(axes, points.assign(y=heights), self.y.length / _LOG_HEIGHT)
         for position, value in self.stars:
-            style = {"markeredgecolor": svg.COLOURS["ink"], "markerfacecolor": "none", "markeredgewidth": 0.8}
-            axes.plot([position], [self.y.position(value)], marker="*", markersize=17, clip_on=False, **style)
+            (star,) = axes.plot([position], [self.y.position(value)], marker="*", markersize=17, clip_on=False)
+            star.set(markeredgecolor=svg.COLOURS["ink"], markerfacecolor="none", markeredgewidth=0.8)
 
     def _paint_zeros(self, axes: "Axes", points: pd.DataFrame) -> None:
         axes.set_ylim(self.series - 0.3, -0.7)
@@ -117,11 +118,13 @@ class SweepAxes:
         )
         drawn = cells.drop_duplicates(["series", "wrong", "column", "line"])
         step = min(_SERIES_SHIFT * x_per_point, 0.8 / self.series) if self.x.categories else 0
+        scale = _SMALL_MARKS if len(drawn) > _MOST_LARGE_MARKS else 1
         for series in range(self.series):
+            mark = MARKS[series]._replace(size=MARKS[series].size * scale)
             shift = step * (series - (self.series - 1) / 2)
             for wrong in (False, True):
                 own = drawn[(drawn["series"] == series) & (drawn["wrong"] == wrong)]
-                draw_marks(axes, MARKS[series], (own["position"] + shift).tolist(), own["y"].tolist(), wrong)
+                draw_marks(axes, mark, (own["position"] + shift).tolist(), own["y"].tolist(), wrong)
 
     def _tick_x(self, axes: "Axes") -> None:
         labels = list(self.x.ticks.values())

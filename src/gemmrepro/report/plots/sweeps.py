@@ -1,6 +1,6 @@
 """The differences and errors across a sweep: a panel for each pair or implementation, a series for each environment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from gemmrepro.report.plots.sweep_plot import SweepAxes
 from gemmrepro.runner.jobs import Series
 
 _MOST_PANELS = 6  # of differences, and again of errors
+_MOST_SOLID_MARKS = 20
 
 # By subjects, a frame with the columns environment, position, value and wrong. It has the worst value at each position.
 Curves = dict[Subjects, pd.DataFrame]
@@ -27,6 +28,7 @@ class Panel:
     is_modelled: bool
     axes: SweepAxes
     points: pd.DataFrame
+    only: int | None = None  # the one series that it shows, if it does not show all
 
     @property
     def has_wrong(self) -> bool:
@@ -100,7 +102,8 @@ def _of_sweep(data: CaseResults, rows: pd.DataFrame, sweep: Series) -> pd.DataFr
 
 def _worst(rows: pd.DataFrame, positions: dict[str, float]) -> pd.DataFrame:
     placed = rows[["environment", "value", "wrong"]].assign(position=rows["point"].map(positions))
-    return placed[np.isfinite(placed["value"])].groupby(["environment", "position"], as_index=False).max()
+    finite: pd.DataFrame = placed[np.isfinite(placed["value"])]
+    return finite.groupby(["environment", "position"], as_index=False).max()
 
 
 def _alike(curves: list[pd.DataFrame]) -> list[list[int]]:
@@ -141,8 +144,17 @@ def _panels(
         if has_positive or has_zero:
             axes = SweepAxes(x, y, len(drawn), has_positive, has_zero, band, stars[subjects], threshold)
             points = points.assign(series=points["environment"].map(drawn))
-            panels.append(Panel(subjects, metric, not models.isdisjoint(subjects), axes, points))
+            panels += _apart_if_crowded(Panel(subjects, metric, not models.isdisjoint(subjects), axes, points))
     return panels
+
+
+def _apart_if_crowded(panel: Panel) -> list[Panel]:
+    """The marks of wrong outputs are solid, so many of them would hide each other. Each series then gets a panel."""
+    wrong = panel.points[panel.points["wrong"]]
+    if wrong["series"].nunique() < 2 or panel.axes.x.categories or len(wrong) <= _MOST_SOLID_MARKS:
+        return [panel]
+    series = sorted(panel.points["series"].unique())
+    return [replace(panel, points=panel.points[panel.points["series"] == each], only=int(each)) for each in series]
 
 
 def _stars(

@@ -1,0 +1,435 @@
+"""Reads a finding's sentences back, and works out each of their claims again from plain rows.
+
+This shares no code with the analysis. Each method that has a pattern checks the sentences of that form.
+"""
+
+import math
+import re
+from collections import defaultdict
+from statistics import median
+
+from gemmrepro.analysis.environments import LIBRARY_NAMES
+
+METRICS = {"largest": "max", "mean": "mean", "summed": "sum"}
+PLACES = (
+    r"(?:[Oo]n the H\d00(?: and the H\d00)? under CUDA \d+\.\d(?:(?:, | and )\d+\.\d)*"
+    r"|[Ii]n all \d+ environments|[Uu]nder \d+ of the \d+ single releases that were tried)"
+)
+PARTS = {
+    "WHERE": rf"{PLACES}(?:, and {PLACES})*",
+    "SHAPE": r"\d+ x \d+ x \d+(?: with \d+% sparsity)?",
+    "POINTS": r"(?:[A-Z] = [\d, and to]*\d|(?:all|[\d,]+ of) [\d,]+ values of [A-Z] \(from \d+ to \d+\)|[\d%, and to]+% sparsity)",
+    "WHO": r"(?:`[\w+-]+`|[\w -]+ \(`[\w+-]+`\)|cuBLASLt|CUTLASS|cuBLAS)",
+    "NUMBER": r"-?\d(?:[\d,]*\d)?(?:\.\d+)?(?:e[-+]\d+)?",
+    "RELEASE": r"\w+ \d[\w.+]*\w(?: \(CUDA [\d.]+\))?",
+}
+PATTERNS = []
+
+
+def claim(pattern):
+    for name, part in PARTS.items():
+        pattern = pattern.replace(f"<{name}>", f"({part})")
+
+    def register(check):
+        PATTERNS.append((re.compile(pattern), check))
+        return check
+
+    return register
+
+
+def value_of(text):
+    return float(text.replace(",", ""))
+
+
+def assert_rounds_to(value, text):
+    digits = text.partition("e")[0].replace(",", "").replace(".", "").lstrip("-0")
+    assert math.isclose(float(f"{value:.{max(len(digits), 1)}g}"), value_of(text)), f"{value} is not {text}"
+
+
+def name_in(who):
+    return re.search(r"`(.*)`", who)[1] if "`" in who else who.lower()
+
+
+class Reader:
+    """It remembers the subjects, variant, shape and environment that the sentences so far were about."""
+
+    def __init__(self, case, results, comparisons):
+        self.symptom, self.series = case.symptom, {each.variant: each for each in case.series}
+        self.controls = list(case.document.controls)
+        self.rows = {(self.place(r), r["point"], r["implementation"]): r for r in results if r["status"] == "ok"}
+        self.pairs = {(self.place(r), r["point"], frozenset([r["left"], r["right"]])): r for r in comparisons}
+        self.places = sorted({place for place, _, _ in self.rows})
+        self.subjects, self.variant = self.symptom.subjects, ""
+        self.environment = self.point = self.environments = self.control = None
+        self.examples = {}  # by variant: the environment and point of its example
+
+    def read(self, text):
+        """Checks each claim in turn. Returns the text in which it found none."""
+        unread, position = [], 0
+        while True:
+            found = [(match, check) for pattern, check in PATTERNS if (match := pattern.search(text, position))]
+            if not found:
+                return " ".join([*unread, text[position:]])
+            match, check = min(found, key=lambda each: (each[0].start(), -each[0].end()))
+            unread.append(text[position : match.start()])
+            try:
+                check(self, *match.groups())
+            except AssertionError as error:
+                raise AssertionError(f"the rows do not bear out: {match[0]}") from error
+            position = match.end()
+
+    # What the rows say.
+
+    def place(self, row):
+        return row["machine"][:4].upper(), row["toolkit"]
+
+    def row(self, name, place=None, point=None):
+        return self.rows[place or self.environment, point or self.point, name]
+
+    def is_wrong(self, row):
+        return row["verdict"] == "defect" or row["permitted"] is False
+
+    def figure(self, metric, subjects, place, point):
+        if len(subjects) == 1:
+            return self.row(subjects[0], place, point)[f"{METRICS[metric]}_error"]
+        return self.pairs[place, point, frozenset(subjects)][f"{METRICS[metric]}_diff"]
+
+    def ran(self, place, subjects=None):
+        points = [point.name for point in self.series[self.variant].points]
+        return {x for x in points if all((place, x, name) in self.rows for name in subjects or self.subjects)}
+
+    def showing(self, place, subjects=None):
+        subjects = subjects or self.subjects
+
+        def shows(point):
+            if len(subjects) == 1:
+                return self.is_wrong(self.row(subjects[0], place, point))
+            pair = self.pairs[place, point, frozenset(subjects)]
+            differs = pair["not_close" if self.symptom.allclose else "differing"]
+            return differs and all(pair[metric] > least for metric, least in self.symptom.above.items())
+
+        return set(filter(shows, self.ran(place, subjects)))
+
+    def own_points(self):
+        seen = next(each for each in self.symptom.observations if each.at.variant == self.variant)
+        return {point.name for point in self.series[self.variant].points if seen.at.matches(self.variant, point.axes)}
+
+    def controlled(self):
+        names = {job.name for job in self.series[self.variant].implementations}
+        return tuple(f"{x}+{self.control}" if f"{x}+{self.control}" in names else x for x in self.subjects)
+
+    # What the words say.
+
+    def named_places(self, text):
+        """And how many single releases are counted without being named."""
+        whole = {place for place in self.places if "+" not in place[1]}
+        places = set()
+        if everywhere := re.match(r"[Ii]n all (\d+)", text):
+            assert int(everywhere[1]) == len(whole)
+            places = whole
+        for gpus, versions in re.findall(
+            r"[Oo]n the (H\d00(?: and the H\d00)?) under CUDA ((?:\d+\.\d|, | and )+)", text
+        ):
+            for gpu in re.findall(r"H\d00", gpus):
+                places |= {(gpu, "host" if x == "13.0" else x) for x in re.findall(r"\d+\.\d", versions)}
+        single = re.search(r"(\d+) of the (\d+) single releases", text)
+        assert not single or int(single[2]) == len(self.places) - len(whole)
+        return places, int(single[1]) if single else 0
+
+    def assert_places(self, text, expected):
+        whole = {place for place in expected if "+" not in place[1]}
+        assert self.named_places(text) == (whole, len(expected) - len(whole))
+
+    def assert_points(self, text, expected):
+        points = self.series[self.variant].points
+        axis = "sparsity" if "sparsity" in text else re.search(r"[MNK]", text)[0].lower()
+        values = sorted(point.axes[axis] for point in points if point.name in expected)
+        numbers = [int(each.replace(",", "")) for each in re.findall(r"\d+(?:,\d{3})*", text)]
+        if "values of" in text:
+            assert numbers == [*([] if text.startswith("all") else [len(values)]), len(points), values[0], values[-1]]
+            assert text.startswith("all") == (len(values) == len(points))
+        else:
+            ranges = re.findall(r"(\d+)%?(?: to (\d+))?", text)
+            assert values == [x for low, high in ranges for x in range(int(low), int(high or low) + 1)]
+
+    def point_of(self, shape):
+        sizes = [int(each) for each in re.findall(r"\d+", shape)]
+        points = self.series[self.variant].points
+        return next(x.name for x in points if [x.axes[y] for y in ("m", "n", "k", "sparsity") if y in x.axes] == sizes)
+
+    def release(self, text, gpu="H100"):
+        name, version, *toolkit = text.replace("(CUDA ", "").rstrip(")").split()
+        if not toolkit:
+            return next(place for place in self.places if place[1].endswith(f"-{version}"))
+        place = gpu, "host" if toolkit == ["13.0"] else toolkit[0]
+        loaded = [x for key, row in self.rows.items() if key[0] == place for x in row["libraries"]]
+        assert (name, version) in {(LIBRARY_NAMES.get(x["name"]), x["version"]) for x in loaded}
+        return place
+
+    # The claims.
+
+    @claim(r"(?:In|This is for) the variant `([\w-]+)`(?: \(.*?\))?")
+    def in_variant(self, name):
+        self.variant = name
+        self.environment, self.point = self.examples.get(name, (None, None))
+
+    @claim(r"ticket is reproduced <WHERE>\.")
+    def reproduced(self, where):
+        self.assert_places(where, [place for place in self.places if self.showing(place) & self.own_points()])
+
+    @claim(r"symptom shows <WHERE>, at other shapes than the ticket's")
+    def nearby(self, where):
+        self.environments = [place for place in self.places if self.showing(place)]
+        self.assert_places(where, self.environments)
+        assert not any(self.showing(place) & self.own_points() for place in self.places)
+
+    @claim(r"symptom shows <WHERE> when its suspected cause is forced")
+    def forced(self, where):
+        self.assert_places(where, [place for place in self.places if self.showing(place, self.symptom.forced)])
+
+    @claim(r"At the ticket's own <POINTS>, the outputs have the same bits")
+    def clean_at_own(self, points):
+        self.assert_points(points, self.own_points())
+        pair = frozenset(self.symptom.subjects)
+        assert all(self.pairs[place, x, pair]["identical"] for place in self.environments for x in self.own_points())
+
+    @claim(
+        r"At <SHAPE> \((H\d00), CUDA ([\d.]+)\), <WHO>(?: is wrong\. It differs from| and)? ?<WHO>?( is wrong| differ)?"
+    )
+    def sighting(self, shape, gpu, cuda, one, other, verb):
+        self.environment, self.point = (gpu, "host" if cuda == "13.0" else cuda), self.point_of(shape)
+        self.examples.setdefault(self.variant, (self.environment, self.point))
+        self.subjects = tuple(map(name_in, filter(None, [one, other])))
+        assert self.point in self.showing(self.environment)
+        assert self.is_wrong(self.row(self.subjects[0])) == (verb != " differ")
+
+    @claim(r"(?:with|and|has|have) a (largest|mean|summed) (?:difference|error) of <NUMBER>(?! against)(?=\.| and a)")
+    def size(self, metric, number):
+        assert_rounds_to(self.figure(metric, self.subjects, self.environment, self.point), number)
+
+    @claim(r"The ticket has <NUMBER>(?: and <NUMBER>)?( at its own shape)?")
+    def tickets_figure(self, one, other, elsewhere):
+        assert [value_of(each) for each in (one, other) if each] == list(self.symptom.reported.values())
+        assert (self.point in self.own_points()) != bool(elsewhere)
+
+    @claim(r"All (\d+) of the ticket's figures come out to the last digit")
+    def every_figure(self, count):
+        assert int(count) == len(self.symptom.observations)
+        for seen in self.symptom.observations:
+            point = next(x.name for x in self.series[""].points if seen.at.matches("", x.axes))
+            assert round(self.figure("summed", seen.subjects, self.environment, point), 2) == seen.reported["sum_diff"]
+
+    @claim(r"<WHO> (?:has a defect|uses lower precision than its settings allow) at <POINTS>(?:, <WHERE>)?\.")
+    def fault(self, who, points, where):
+        places = self.named_places(where)[0] if where else [self.environment]
+        for place in places:
+            self.assert_points(points, self.showing(place, (name_in(who),)))
+
+    @claim(r"<WHO> (has a defect|uses lower precision|is within rounding), with a largest error of <NUMBER> against")
+    def standing(self, who, verdict, number):
+        row = self.row(name_in(who))
+        assert row["verdict"] == {"has": "defect", "uses": "reduced-precision", "is": "rounding"}[verdict.split()[0]]
+        assert_rounds_to(row["max_error"], number)
+
+    @claim(r"[Bb]oth sides are right at <SHAPE>")
+    def both_right(self, shape):
+        assert {self.row(name, point=self.point_of(shape))["verdict"] for name in self.subjects} == {"rounding"}
+
+    @claim(r"<WHO> uses lower precision, which its settings allow")
+    def allowed(self, who):
+        row = self.row(name_in(who))
+        assert (row["verdict"], row["permitted"]) == ("reduced-precision", True)
+
+    @claim(r"<WHO> has a mean error of <NUMBER> and <WHO> of <NUMBER>, so (they are about as|`[\w-]+` is the less) acc")
+    def accuracy(self, worse, larger, better, smaller, conclusion):
+        for who, number in ((worse, larger), (better, smaller)):
+            row = self.row(name_in(who))
+            share_of_zeros = 1 - 3584 / 4608 if row["padding"] is not None else 0  # padded-linear's two widths
+            assert_rounds_to(row["mean_error"] / (1 - share_of_zeros), number)
+        is_clear = value_of(larger) > 1.2 * value_of(smaller)
+        assert conclusion == (f"{worse} is the less" if is_clear else "they are about as")
+
+    @claim(r"At <SHAPE>(?: in the variant `([\w-]+)`)?: QUOTED")
+    def quoted_cause(self, shape, variant):
+        self.variant = variant or ""
+        self.point = self.point_of(shape)
+
+    @claim(r"`out\[(\d+), (\d+)\]` is <NUMBER>, and the exact value is <NUMBER>")
+    def element(self, row, column, got, exact):
+        elements = [x["element"] for key, x in self.rows.items() if key[1] == self.point and self.is_wrong(x)]
+        stored = [re.search(r'"index": \[(\d+), (\d+)\].*"got": (.*?), "exact": (.*?),', each) for each in elements]
+        said = (row, column, got, exact)
+        assert said in [(x[1], x[2], f"{float(x[3]):.9g}", f"{float(x[4]):.9g}") for x in stored]
+
+    @claim(
+        r"It shows where (.*?)\. (?:Here .*?K\. )?<WHERE>, it showed at all (\d+) such shapes that ran, and at none of the other <NUMBER>"
+    )
+    def rule(self, condition, where, inside, outside):
+        (place,), _ = self.named_places(where)
+        python = re.sub(
+            r"(floor\(K / splits\)|K / \d+|K) is (a|no) multiple of (\w+)", r"(\1 % \3 == 0) is \2", condition
+        )
+
+        def holds(point):
+            row = self.row(self.subjects[0], place, point)
+            names = {"M": row["m"], "K": row["k"], "splits": row["split_k"] or 1, "floor": math.floor}
+            return eval(python, names | {"a": True, "no": False})
+
+        assert set(filter(holds, self.ran(place))) == self.showing(place)
+        assert (len(self.showing(place)), len(self.ran(place))) == (int(inside), int(inside) + value_of(outside))
+
+    @claim(
+        r"<WHERE>, (it|(?:`[\w-]+` against `[\w-]+`(?: and )?)+) shows?(?: it)? at <POINTS>(?:, and not at (?:the other <NUMBER>|<POINTS>))?"
+    )
+    def spread(self, where, pairs, points, others, clean):
+        for place in self.named_places(where)[0]:
+            for subjects in re.findall(r"`([\w-]+)` against `([\w-]+)`", pairs) or [self.subjects]:
+                rest = self.ran(place, subjects) - self.showing(place, subjects)
+                self.assert_points(points, self.showing(place, subjects))
+                if clean:
+                    self.assert_points(clean, rest)
+                else:
+                    assert len(rest) == value_of(others or "0")
+
+    @claim(r"only if the (\w+) difference is above <NUMBER>")
+    def threshold(self, metric, number):
+        assert self.symptom.above == {f"{METRICS[metric]}_diff": value_of(number)}
+
+    @claim(r"only if the pair fails `allclose\(atol=(.*?), rtol=(.*?)\)`")
+    def allclose(self, atol, rtol):
+        assert (self.symptom.allclose.atol, self.symptom.allclose.rtol) == (float(atol), float(rtol))
+
+    @claim(r"(?:The following is for|the same change for) `([\w-]+)` against `([\w-]+)`")
+    def other_subjects(self, *subjects):
+        self.subjects = subjects
+
+    @claim(
+        r"tested on the H100, the last (?:good one|without it) is <RELEASE>, and the first (?:bad one|with it) is <RELEASE>"
+    )
+    def begins(self, good, bad):
+        self.boundary(good, bad)
+
+    @claim(r"It still shows in <RELEASE>, and is gone in <RELEASE>")
+    def ends(self, bad, good):
+        self.boundary(good, bad)
+
+    def boundary(self, good, bad):
+        assert self.showing(self.release(bad)) and self.ran(self.release(good)) and not self.showing(self.release(good))
+        if "CUDA" not in good:  # no release that was tried may lie between the two
+            order = sorted((x for x in self.places if "+" in x[1]), key=lambda x: [*map(int, re.findall(r"\d+", x[1]))])
+            assert abs(order.index(self.release(good)) - order.index(self.release(bad))) == 1
+
+    @claim(r"(?:It is gone again in|you can also use) <RELEASE>(?: or <RELEASE>)?")
+    def free_of_it(self, *releases):
+        for place in map(self.release, filter(None, releases)):
+            assert self.ran(place) and not self.showing(place)
+
+    @claim(r"With <RELEASE>, at <SHAPE>, (.*?\w`?)\.(?= |$)")
+    def switches(self, release, shape, text):
+        place, point = self.release(release), self.point_of(shape)
+        for name, changes in re.findall(r"`([\w-]+)` changes (.*?)(?=, and `[\w-]+` changes|$)", text):
+            new = self.row(name, place, point)
+            earlier = [x for key, x in self.rows.items() if key[1:] == (point, name) and key[0] != place]
+            for fact, before, after in re.findall(
+                r"(kernel|parts of K|scheme) from `?([\w:-]+)`? to `?([\w:-]+)", changes
+            ):
+                column = {"kernel": "kernels", "parts of K": "split_k", "scheme": "reduction"}[fact]
+                assert after in str(new[column]) and any(before in str(old[column]) for old in earlier)
+
+    @claim(
+        r"Under CUDA 13.0, the H100 and the H200 (give the same bits|both show it, but (\d+) shapes|show it at the same|are both free)"
+    )
+    def machines(self, words, count):
+        one, other = (self.showing((gpu, "host")) for gpu in ("H100", "H200"))
+        assert len(one ^ other) == int(count or 0) and bool(one) != ("free" in words)
+        outputs = [
+            [self.row(name, (gpu, "host"), x)["output_sha256"] for x in sorted(self.ran((gpu, "host"))) for name in self.subjects]
+            for gpu in ("H100", "H200")
+        ]  # fmt: skip
+        assert (outputs[0] == outputs[1]) == ("same bits" in words)
+
+    @claim(r"It ran only <WHERE>, so")
+    def only_one(self, where):
+        self.assert_places(where, [place for place in self.places if self.ran(place)])
+
+    @claim(r"It shows under every version tested: ((?:CUDA \d+\.\d(?:, | and )?)+)")
+    def every_version(self, versions):
+        tested = [place for place in self.places if self.ran(place)]
+        assert all(map(self.showing, tested))
+        assert {toolkit.replace("host", "13.0") for _, toolkit in tested} == set(re.findall(r"\d+\.\d", versions))
+
+    @claim(r"The bits of (.*?) are the same under each")
+    def steady(self, names):
+        for name in re.findall(r"`(.*?)`", names):
+            hashes = defaultdict(set)
+            for (_, point, implementation), row in self.rows.items():
+                if implementation == name and row["variant"] == self.variant:
+                    hashes[point].add(row["output_sha256"])
+            assert all(len(each) == 1 for each in hashes.values())
+
+    @claim(r"<WHERE>,(?= that | it did| it makes| it removes| the same change)")
+    def control_ran(self, where):
+        self.environments = self.named_places(where)[0]
+
+    @claim(r"(makes the two outputs equal|removes the symptom)(?: at all <NUMBER> shapes that ran)?")
+    def removes(self, effect, count):
+        def cures(place):
+            after = self.controlled()
+            if (
+                after == self.subjects
+                or len(self.ran(place, after)) != value_of(count or "1")
+                or self.showing(place, after)
+            ):
+                return False
+            pairs = (self.pairs[place, point, frozenset(after)] for point in self.ran(place, after))
+            return effect == "removes the symptom" or all(pair["identical"] for pair in pairs)
+
+        for self.control in self.controls:
+            if all(self.showing(place) and cures(place) for place in self.environments):
+                return
+        raise AssertionError("no control does that")
+
+    @claim(
+        r"the (largest|mean|summed) (?:difference|error)(?: at the worst shape)? (?:goes from <NUMBER> to|stays at) <NUMBER>"
+    )
+    def shrinks(self, metric, before, after):
+        self.control = self.control or self.controls[0]
+        needed = [
+            (x, point) for x in self.environments for point in self.showing(x) | self.showing(x, self.controlled())
+        ]
+        for subjects, number in ((self.subjects, before or after), (self.controlled(), after)):
+            assert_rounds_to(max(self.figure(metric, subjects, *each) for each in needed), number)
+
+    @claim(
+        r"call takes (?:roughly <NUMBER> to <NUMBER> times as long, and )?(?:<NUMBER> times|about as long)|call is <NUMBER> times faster"
+    )
+    def cost(self, least, most, middle, faster):
+        ratios = [
+            self.row(new, place, point)["time_ms"] / self.row(old, place, point)["time_ms"]
+            for place in self.environments
+            for point in self.showing(place)
+            for old, new in zip(self.subjects, self.controlled(), strict=True)
+            if old != new
+        ]
+        assert bool(least) == (max(ratios) > 1.5 * min(ratios))
+        said = [(min(ratios), least), (max(ratios), most), (median(ratios), middle), (1 / median(ratios), faster)]
+        for value, number in said:
+            if number:
+                assert_rounds_to(value, number)
+        assert middle or faster or 1 / 1.1 <= median(ratios) <= 1.1
+
+    @claim(r"The bug in <WHO> does not show <WHERE>\.")
+    def bug_free(self, who, where):
+        name = (name_in(who),)
+        self.assert_places(where, [x for x in self.places if self.ran(x, name) and not self.showing(x, name)])
+
+    @claim(r"^(`[\w-]+`(?: against `[\w-]+`)?) (shows|is free of) the symptom at <POINTS>")
+    def evidence(self, subjects, verb, points):
+        self.subjects = tuple(re.findall(r"`(.*?)`", subjects))
+        showing = self.showing(self.environment)
+        self.assert_points(points, showing if verb == "shows" else self.ran(self.environment) - showing)
+
+    @claim(r"At <SHAPE> (the bits are the same|(?=it has|they have))")
+    def at_shape(self, shape, same_bits):
+        self.point = self.point_of(shape)
+        assert not same_bits or self.pairs[self.environment, self.point, frozenset(self.subjects)]["identical"]
