@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: report install test
+.PHONY: report install test test-slow
 
 report: .venv/.installed
 	$(BIN)/snakemake --cores 1 report
@@ -13,7 +14,11 @@ test: .venv/.installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(PYTEST) -m "not slow"
+
+# The tests that take several seconds each, such as those that run the whole workflow.
+test-slow: .venv/.installed-for-tests
+	$(PYTEST) -m slow
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'

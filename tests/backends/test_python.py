@@ -85,6 +85,7 @@ def test_a_function_that_is_not_there_is_bad_input(bench):
     assert "no function `absent`" in reply["reason"]
 
 
+@pytest.mark.slow
 def test_a_hang_fails_its_own_job_only(tmp_path):
     bench = Bench(tmp_path, timeout=4)
     bench.assert_exact(function("matmul"), plain())

@@ -59,6 +59,7 @@ def test_importing_twice_changes_nothing(returned):
     assert files() == before
 
 
+@pytest.mark.slow
 def test_an_imported_run_survives_the_workflow_that_could_make_it_again(returned):
     project(Path())
     shutil.copytree(shipped() / "profiles", "profiles")
@@ -108,6 +109,7 @@ def test_one_bad_source_stops_the_whole_import(returned, edit):
     assert not Path("results").exists()
 
 
+@pytest.mark.slow
 def test_a_pack_carries_files_from_outside_resumes_and_keeps_to_a_size(far):
     np.save("weight.npy", np.random.default_rng(0).normal(size=(40, 2000)).astype(np.float32))
     own = CASE.replace("n: 20, k: [32, 40]", "n: 2000, k: 40") + "b: {file: ../../weight.npy}\n"

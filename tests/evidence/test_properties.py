@@ -5,6 +5,7 @@ import lzma
 import shutil
 from pathlib import Path
 
+import pytest
 import yaml
 from evidence_cases import contents, gemmrepro, project, rezip
 from hypothesis import HealthCheck, given, settings
@@ -40,6 +41,7 @@ def mutated(name, text, data):
     return lzma.compress(text, preset=0) if name.endswith(".xz") else text
 
 
+@pytest.mark.slow
 @quick
 @given(data=st.data())
 def test_any_value_in_any_member(bundle, data, monkeypatch):
@@ -54,6 +56,7 @@ def test_any_value_in_any_member(bundle, data, monkeypatch):
     shutil.rmtree("results", ignore_errors=True)
 
 
+@pytest.mark.slow
 @quick
 @given(data=st.data())
 def test_any_bytes_in_any_member(bundle, data):
@@ -65,6 +68,7 @@ def test_any_bytes_in_any_member(bundle, data):
     assert gemmrepro("verify", rezip("b.zip", members | {name: text}))[0] in (0, 1, 2, 3)
 
 
+@pytest.mark.slow
 @quick
 @given(from_end=st.integers(1, 1500), byte=st.integers(0, 255))
 def test_any_byte_of_the_zips_directory(bundle, from_end, byte):

@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 from evidence_cases import gemmrepro
 
 from gemmrepro.analysis.tables import tabulate
@@ -26,11 +27,13 @@ def imported(archive, name):
     )[0]
 
 
+@pytest.mark.slow
 def test_the_first_bundle_verifies():
     status, output = gemmrepro("verify", FIRST / "split-k-tail.zip")
     assert status == 0 and "20 of the 20 rows" in output
 
 
+@pytest.mark.slow
 def test_importing_the_first_bundle_brings_its_case_and_gives_its_tables_verdicts():
     Path("config/cases").mkdir(parents=True)
     stored = verdicts(read_tables(FIRST)[0])
@@ -58,6 +61,7 @@ def test_the_first_tables_have_no_basis_and_the_second_have():
     assert set(first) == {None} and "replay" in second
 
 
+@pytest.mark.slow
 def test_the_second_bundle_verifies_and_gives_its_tables_verdicts():
     status, output = gemmrepro("verify", SECOND / "block-scales.zip")
     assert status == 0 and "12 of the 12 rows" in output

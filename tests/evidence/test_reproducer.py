@@ -132,6 +132,7 @@ def test_it_fails_while_the_fault_is_there_and_needs_no_gemmrepro():
     assert status_of(source.replace("// 16 * 16", "")) == 0
 
 
+@pytest.mark.slow
 def test_a_difference_with_no_fault_fails_until_both_sides_agree(capsys):
     pytest.importorskip("torch")
     text = CASE.replace("drops_tail}", "right, n: 24}").replace(

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 CAMPAIGN = [sys.executable, BENCHMARKS / "campaign"]
@@ -15,6 +16,7 @@ def collect(corpus, seed):
     return [json.loads(line) for line in (corpus / "numpy.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_inputs(tmp_path):
     runs = [collect(tmp_path / str(number), seed) for number, seed in enumerate([1, 1, 2])]
     first, again, other = ({record["inputs_sha256"] for record in run} for run in runs)
@@ -23,6 +25,7 @@ def test_the_seed_decides_the_inputs(tmp_path):
     assert not first & other
 
 
+@pytest.mark.slow
 def test_both_kinds_of_mistake_are_counted_and_listed(tmp_path):
     """Five healthy outputs are given false labels, or spoilt, so that each way of counting has one."""
     records = collect(tmp_path, seed=1)
@@ -42,6 +45,7 @@ def test_both_kinds_of_mistake_are_counted_and_listed(tmp_path):
     assert [record for record in records if record["product"]["name"] in misses] == [spoilt, missed, imprecise]
 
 
+@pytest.mark.slow
 def test_the_largest_errors_that_pass_are_found():
     command = [sys.executable, BENCHMARKS / "sensitivity.py", "--formats", "fp16", "--k", "32", "--jobs", "1"]
     rows = subprocess.check_output(command, text=True).splitlines()[-2:]

@@ -28,6 +28,7 @@ def hunted(path, *arguments):
     return done, Hunt.read(Path("found/hunt.json"))
 
 
+@pytest.mark.slow
 def test_the_search_goes_on_after_a_crash_and_each_fault_can_be_run():
     done, hunt = hunted(case("several_faults"), *SMALL, "--calls", 500)
     assert done.status == 1 and hunt.searches[0].calls == 500
@@ -38,6 +39,7 @@ def test_the_search_goes_on_after_a_crash_and_each_fault_can_be_run():
         assert gemmrepro("run", f"found/{fault.case}").status == 1
 
 
+@pytest.mark.slow
 def test_a_hang_costs_its_call():
     _, hunt = hunted(case("hangs"), "--m", "1..2", "--n", 1, "--k", 1, "--calls", 12, "--timeout", 1)
     assert [(fault.kind, fault.shape) for fault in hunt.faults] == [("hang", (2, 1, 1))]

@@ -57,6 +57,7 @@ def test_a_healthy_case_is_not_shrunk():
     assert not Path("case-small.yaml").exists()
 
 
+@pytest.mark.slow
 def test_shrinking_finds_the_failing_point_and_drops_what_is_not_needed():
     data = {"bias": {}, "a": {"stride": 1024, "offset": 8}, "b": {"layout": "column"}}
     small = shrunk(case("loses_the_tail", data, m=8, n=16, k=[960, 1000]))

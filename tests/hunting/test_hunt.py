@@ -101,6 +101,7 @@ def test_a_bias_along_the_wrong_axis_is_found():
     assert "N > 1" in fault.rule
 
 
+@pytest.mark.slow
 def test_lost_precision_is_a_fault_only_if_it_is_not_allowed():
     (fault,) = hunt(truncates, calls=50, dtype="bf16", allow=[]).faults
     assert fault.rule.startswith("wrong on ordinary data")

@@ -19,7 +19,7 @@ PARTS = {
     "WHERE": rf"{PLACES}(?:, and {PLACES})*",
     "SHAPE": r"\d+ x \d+ x \d+(?: with \d+% sparsity)?",
     "POINTS": r"(?:[A-Z] = [\d, and to]*\d|(?:all|[\d,]+ of) [\d,]+ values of [A-Z] \(from \d+ to \d+\)|[\d%, and to]+% sparsity)",
-    "WHO": r"(?:`[\w+-]+`|[\w -]+ \(`[\w+-]+`\)|cuBLASLt|CUTLASS|cuBLAS)",
+    "WHO": r"(?:`[\w+-]+`|(?:[Oo]ur rewrite of [\w-]+|[Aa] model|\w+) \(`[\w+-]+`\)|cuBLASLt|CUTLASS|cuBLAS)",
     "NUMBER": r"-?\d(?:[\d,]*\d)?(?:\.\d+)?(?:e[-+]\d+)?",
     "RELEASE": r"\w+ \d[\w.+]*\w(?: \(CUDA [\d.]+\))?",
 }
@@ -319,7 +319,7 @@ class Reader:
             order = sorted((x for x in self.places if "+" in x[1]), key=lambda x: [*map(int, re.findall(r"\d+", x[1]))])
             assert abs(order.index(self.release(good)) - order.index(self.release(bad))) == 1
 
-    @claim(r"(?:It is gone again in|you can also use) <RELEASE>(?: or <RELEASE>)?")
+    @claim(r"(?:It is gone again in|On the H100 you can also use) <RELEASE>(?: or <RELEASE>)?")
     def free_of_it(self, *releases):
         for place in map(self.release, filter(None, releases)):
             assert self.ran(place) and not self.showing(place)

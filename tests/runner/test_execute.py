@@ -93,6 +93,7 @@ def test_the_wrong_side_is_named_and_the_symptom_found_nearby(run):
     ]
 
 
+@pytest.mark.slow
 def test_a_crash_a_hang_and_an_error_cost_one_row_each(run, tmp_path):
     results, _ = run({"x": function("fragile")}, {"m": "1..7"})
     assert [row["status"] for row in results] == ["ok", "failed"] * 3 + ["ok"]

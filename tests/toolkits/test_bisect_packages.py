@@ -42,6 +42,7 @@ def case(project, channels, gpu):
     return "config/cases/tail.yaml"
 
 
+@pytest.mark.slow
 def test_the_release_that_brought_a_fault_and_the_one_that_fixed_it_reach_the_reply(case):
     brought = gemmrepro("bisect", "tail", "--library", "tile-kit", "--good", "1.0", "--bad", "2.1")
     assert brought.status == 0 and "Last good: tile-kit 1.1 First bad: tile-kit 2.0" in brought.text

@@ -66,6 +66,7 @@ def test_doctor_says_what_report_would_download_without_downloading(project, cha
     assert not channels.requests
 
 
+@pytest.mark.slow
 def test_the_workflow_installs_a_toolkit_again_that_was_deleted_from_the_cache(project):
     projects.make(project.root, [("sound", "right")])
     (project.root / "config/config.yaml").write_text("toolkits: [tiny]\nruntime: none")

@@ -1,8 +1,10 @@
+import pytest
 import standin
 
 from workflow import projects
 
 
+@pytest.mark.slow
 def test_with_no_gpu_the_page_says_that_nothing_was_hunted(tmp_path):
     done = projects.snakemake(projects.make(tmp_path), "hunt")
     assert done.returncode == 0, done.stderr

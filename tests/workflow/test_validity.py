@@ -10,6 +10,8 @@ import pytest
 
 from workflow import projects
 
+pytestmark = pytest.mark.slow
+
 RUN = "results/runs/cpu/host/sound/run.jsonl.xz"
 KERNELS = """
 import tile_kit

@@ -7,6 +7,8 @@ import standin
 
 from workflow import kills, projects
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def gpu(tmp_path_factory):

@@ -4,6 +4,7 @@ import io
 import sys
 import traceback
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
@@ -50,11 +51,34 @@ STAGES = {
 }
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version  # slow to import, and no other command needs it
+
+        print(f"gemmrepro {version('gemmrepro')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version, and exit.")
+    ] = False,
+) -> None:
+    """Reproduce, judge and explain GPU matrix products that differ."""
+
+
+def _commands_needed(arguments: list[str]) -> list[str]:
+    """The one that is called. The help lists them all, and --version needs none."""
+    if arguments[:1] == ["--version"]:
+        return []
+    return arguments[:1] if arguments and arguments[0] in COMMANDS | STAGES else list(COMMANDS)
+
+
 def _app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback(help="Reproduce, judge and explain GPU matrix products that differ.")(lambda: None)
+    app.callback()(_options)
     modules = COMMANDS | STAGES
-    for name in arguments[:1] if arguments and arguments[0] in modules else COMMANDS:
+    for name in _commands_needed(arguments):
         module = import_module(f"gemmrepro.cli.{modules[name]}")
         function = "import_" if name == "import" else name.replace("-", "_")
         app.command(name, hidden=name in STAGES)(getattr(module, function))
