@@ -18,7 +18,8 @@ PLACES = (
 PARTS = {
     "WHERE": rf"{PLACES}(?:, and {PLACES})*",
     "SHAPE": r"\d+ x \d+ x \d+(?: with \d+% sparsity)?",
-    "POINTS": r"(?:[A-Z] = [\d, and to]*\d|(?:all|[\d,]+ of) [\d,]+ values of [A-Z] \(from \d+ to \d+\)|[\d%, and to]+% sparsity)",
+    "POINTS": r"[A-Z] = [\d, and to]*\d|[\d%, and to]+% sparsity"
+    r"|(?:all|[\d,]+ of) [\d,]+ values of [A-Z] \(from \d+ to \d+\)",
     "WHO": r"(?:`[\w+-]+`|(?:[Oo]ur rewrite of [\w-]+|[Aa] model|\w+) \(`[\w+-]+`\)|cuBLASLt|CUTLASS|cuBLAS)",
     "NUMBER": r"-?\d(?:[\d,]*\d)?(?:\.\d+)?(?:e[-+]\d+)?",
     "RELEASE": r"\w+ \d[\w.+]*\w(?: \(CUDA [\d.]+\))?",
@@ -194,7 +195,8 @@ class Reader:
         assert all(self.pairs[place, x, pair]["identical"] for place in self.environments for x in self.own_points())
 
     @claim(
-        r"At <SHAPE> \((H\d00), CUDA ([\d.]+)\), <WHO>(?: is wrong\. It differs from| and)? ?<WHO>?( is wrong| differ)?"
+        r"At <SHAPE> \((H\d00), CUDA ([\d.]+)\), <WHO>(?: is wrong\. It differs from| and)? ?<WHO>?( is "
+        r"wrong| differ)?"
     )
     def sighting(self, shape, gpu, cuda, one, other, verb):
         self.environment, self.point = (gpu, "host" if cuda == "13.0" else cuda), self.point_of(shape)
@@ -262,7 +264,8 @@ class Reader:
         assert said in [(x[1], x[2], f"{float(x[3]):.9g}", f"{float(x[4]):.9g}") for x in stored]
 
     @claim(
-        r"It shows where (.*?)\. (?:Here .*?K\. )?<WHERE>, it showed at all (\d+) such shapes that ran, and at none of the other <NUMBER>"
+        r"It shows where (.*?)\. (?:Here .*?K\. )?<WHERE>, it showed at all (\d+) such shapes that ran, and "
+        r"at none of the other <NUMBER>"
     )
     def rule(self, condition, where, inside, outside):
         (place,), _ = self.named_places(where)
@@ -279,7 +282,8 @@ class Reader:
         assert (len(self.showing(place)), len(self.ran(place))) == (int(inside), int(inside) + value_of(outside))
 
     @claim(
-        r"<WHERE>, (it|(?:`[\w-]+` against `[\w-]+`(?: and )?)+) shows?(?: it)? at <POINTS>(?:, and not at (?:the other <NUMBER>|<POINTS>))?"
+        r"<WHERE>, (it|(?:`[\w-]+` against `[\w-]+`(?: and )?)+) shows?(?: it)? at <POINTS>(?:, and not at "
+        r"(?:the other <NUMBER>|<POINTS>))?"
     )
     def spread(self, where, pairs, points, others, clean):
         for place in self.named_places(where)[0]:
@@ -304,7 +308,8 @@ class Reader:
         self.subjects = subjects
 
     @claim(
-        r"tested on the H100, the last (?:good one|without it) is <RELEASE>, and the first (?:bad one|with it) is <RELEASE>"
+        r"tested on the H100, the last (?:good one|without it) is <RELEASE>, and the first (?:bad one|with "
+        r"it) is <RELEASE>"
     )
     def begins(self, good, bad):
         self.boundary(good, bad)
@@ -337,15 +342,14 @@ class Reader:
                 assert after in str(new[column]) and any(before in str(old[column]) for old in earlier)
 
     @claim(
-        r"Under CUDA 13.0, the H100 and the H200 (give the same bits|both show it, but (\d+) shapes|show it at the same|are both free)"
+        r"Under CUDA 13.0, the H100 and the H200 (give the same bits|both show it, but (\d+) shapes|show it "
+        r"at the same|are both free)"
     )
     def machines(self, words, count):
         one, other = (self.showing((gpu, "host")) for gpu in ("H100", "H200"))
         assert len(one ^ other) == int(count or 0) and bool(one) != ("free" in words)
-        outputs = [
-            [self.row(name, (gpu, "host"), x)["output_sha256"] for x in sorted(self.ran((gpu, "host"))) for name in self.subjects]
-            for gpu in ("H100", "H200")
-        ]  # fmt: skip
+        jobs = [(point, name) for point in self.ran(("H100", "host")) for name in self.subjects]
+        outputs = [[self.rows[(gpu, "host"), *job]["output_sha256"] for job in jobs] for gpu in ("H100", "H200")]
         assert (outputs[0] == outputs[1]) == ("same bits" in words)
 
     @claim(r"It ran only <WHERE>, so")
@@ -384,13 +388,15 @@ class Reader:
             pairs = (self.pairs[place, point, frozenset(after)] for point in self.ran(place, after))
             return effect == "removes the symptom" or all(pair["identical"] for pair in pairs)
 
-        for self.control in self.controls:
+        for control in self.controls:
+            self.control = control
             if all(self.showing(place) and cures(place) for place in self.environments):
                 return
         raise AssertionError("no control does that")
 
     @claim(
-        r"the (largest|mean|summed) (?:difference|error)(?: at the worst shape)? (?:goes from <NUMBER> to|stays at) <NUMBER>"
+        r"the (largest|mean|summed) (?:difference|error)(?: at the worst shape)? (?:goes from <NUMBER> "
+        r"to|stays at) <NUMBER>"
     )
     def shrinks(self, metric, before, after):
         self.control = self.control or self.controls[0]
@@ -401,7 +407,8 @@ class Reader:
             assert_rounds_to(max(self.figure(metric, subjects, *each) for each in needed), number)
 
     @claim(
-        r"call takes (?:roughly <NUMBER> to <NUMBER> times as long, and )?(?:<NUMBER> times|about as long)|call is <NUMBER> times faster"
+        r"call takes (?:roughly <NUMBER> to <NUMBER> times as long, and )?(?:<NUMBER> times|about as "
+        r"long)|call is <NUMBER> times faster"
     )
     def cost(self, least, most, middle, faster):
         ratios = [

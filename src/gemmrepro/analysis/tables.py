@@ -4,18 +4,22 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import pyarrow as pa
+from threadpoolctl import threadpool_limits
 
 from gemmrepro.analysis.rows import rows_of
 from gemmrepro.analysis.symptoms import statuses
 from gemmrepro.analysis.verdicts import Kept, judge_kept, kept_outputs
 from gemmrepro.cases.case import Case
 from gemmrepro.judge.judgement import Judgement
+from gemmrepro.machine import cores
 from gemmrepro.progress import progress
 from gemmrepro.results.runs import MODELLED, NO_MACHINE, StoredRun
 from gemmrepro.results.schema import COMPARISONS, RESULTS, table
 from gemmrepro.runner.judging import Key
 from gemmrepro.runner.records import Header, Run
 from gemmrepro.runner.store import Store
+
+_MOST_THREADS = 4  # each holds one product's tensors, so this bounds the memory
 
 
 def tabulate(
@@ -32,8 +36,11 @@ def judge_runs(
     judgements: dict[Key, Judgement] = {}
     for jobs, modelled in ((case.jobs, False), (case.model_jobs, True)):
         part = kept_outputs(jobs, [stored for stored in runs if (stored.machine == MODELLED) == modelled], store)
-        with progress(f"Judging {case.name}", len(part)) as advance:
-            kept, judgements = part | kept, judge_kept(jobs, part, store, cache, advance) | judgements
+        threads = max(1, min(cores(), len(part), _MOST_THREADS))
+        # Each thread gets its share of the cores for BLAS. If each took them all, they would only wait for each other.
+        with threadpool_limits(cores() // threads, "blas"), progress(f"Judging {case.name}", len(part)) as advance:
+            judgements = judge_kept(jobs, part, store, cache, advance, threads) | judgements
+        kept = part | kept
     return kept, judgements
 
 

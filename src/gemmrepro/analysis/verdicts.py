@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from gemmrepro import atomic
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.results.runs import StoredRun
+from gemmrepro.results.runs import MODELLED, StoredRun
 from gemmrepro.runner.inputs import Inputs
 from gemmrepro.runner.jobs import Implementation, JobList, Point, Series
 from gemmrepro.runner.judging import Key, judge_build, judged
@@ -27,6 +28,7 @@ class Kept:
     series: Series
     point: Point
     job: Implementation
+    made_by: str = ""  # the plan that gave it, if that job is a model which this very code replayed
     hints: dict[str, None] = field(default_factory=dict)  # an ordered set
 
 
@@ -38,7 +40,7 @@ def kept_outputs(jobs: JobList, runs: Iterable[StoredRun], store: Store) -> dict
             for job in series.implementations:
                 for result, output in stored.results(series, point, job):
                     if output:
-                        kept = found.setdefault(output.key, Kept(output, series, point, job))
+                        kept = found.setdefault(output.key, Kept(output, series, point, job, _made_by(stored, job)))
                         kept.hints.update(dict.fromkeys(_hints(stored, job, result)))
     return {key: kept for key, kept in found.items() if store.has(key[1])}
 
@@ -49,19 +51,29 @@ def judge_kept(
     store: Store,
     cache: Path | None = None,
     progress: Callable[[], None] = lambda: None,
+    threads: int = 1,
 ) -> dict[Key, Judgement]:
-    inputs, judgements = Inputs(Path(jobs.folder)), {}
-    for key, each in kept.items():
-        hints = list(filter(None, [store.plan(each.output.sha256), *each.hints]))
+    """With several `threads`, so many outputs are judged side by side."""
+    inputs = Inputs(Path(jobs.folder))
+
+    def judgement_of(key: Key) -> Judgement:
+        hints = list(filter(None, [store.plan(kept[key].output.sha256), *kept[key].hints]))
         path = cache / _cache_name(key, hints) if cache else None
         if path:
             with suppress(FileNotFoundError, ValueError):  # one that is damaged is made again
-                judgements[key] = Judgement.from_json(json.loads(path.read_bytes()))
-        if key not in judgements:
-            judgements[key] = _judge(each, hints, inputs, store)
-            if path:
-                atomic.write_bytes(path, json.dumps(judgements[key].to_json()).encode())
-        progress()
+                return Judgement.from_json(json.loads(path.read_bytes()))
+        judgement = _judge(kept[key], hints, inputs, store)
+        if path:
+            atomic.write_bytes(path, json.dumps(judgement.to_json()).encode())
+        return judgement
+
+    judgements, pool = {}, ThreadPoolExecutor(threads)
+    try:
+        for key, judgement in zip(kept, pool.map(judgement_of, kept), strict=True):
+            judgements[key] = judgement
+            progress()
+    finally:
+        pool.shutdown(cancel_futures=True)  # an error, or Ctrl-C, must not wait for all the others
     return judgements
 
 
@@ -77,7 +89,13 @@ def _judge(kept: Kept, hints: list[str], inputs: Inputs, store: Store) -> Judgem
         raise InputError(f"{kept.point.name}: the inputs, made again, are not the ones that the run hashed")
     out = store.get(kept.output, tensors.operands)
     assert out is not None
-    return judged(tensors.operands(), out, kept.output.allowed, hints=hints, made_by=store.made_by(kept.output.sha256))
+    made_by = store.made_by(kept.output.sha256) or kept.made_by
+    return judged(tensors.operands(), out, kept.output.allowed, hints=hints, made_by=made_by)
+
+
+def _made_by(stored: StoredRun, job: Implementation) -> str:
+    is_replayed_here = stored.machine == MODELLED and stored.run.header.judge == judge_build()
+    return job.options["plan"] if is_replayed_here else ""
 
 
 def _hints(stored: StoredRun, job: Implementation, result: Result) -> list[str]:

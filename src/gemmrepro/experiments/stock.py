@@ -5,7 +5,8 @@ aimed at a fault that is already known: a hunt that had such hints would say not
 
 Two kinds of call hang a Hopper GPU, according to cuBLAS's release notes, and must never be drawn: fp8 with a beta but
 a zero scale for C (CUB-9627), and cuBLASLt's grouped calls that share a workspace (6456362). So no fp8 search has `c`,
-and no cuBLASLt search has groups.
+and no cuBLASLt search has groups. A batched int8 call of cuBLASLt 13.11 once gave no answer, and may hang the GPU too.
+So that search has no batches.
 """
 
 from typing import Any
@@ -124,7 +125,7 @@ def _cublas() -> list[Target]:
             {"dtype": ["fp32", "fp64"]} | epilogue,
             suggested | {"math": ["default", "tf32"]},
         ),
-        Target("cublaslt-int8", heuristic, int8, suggested | orders),
+        Target("cublaslt-int8", heuristic, int8 | {"batches": False}, suggested | orders),
         Target("cublaslt-fp8", heuristic, fp8 | per_tensor | _multiples(n=8, k=16), suggested | _FAST | orders),
         Target("cublaslt-fp8-rows", heuristic, fp8 | {"scale_a": True, "scale_b": True}, suggested | _FAST),
         Target("cublaslt-fp8-blocks", heuristic, fp8 | in_blocks, suggested),

@@ -11,16 +11,19 @@ from gemmrepro.operation.formats import Array
 from gemmrepro.operation.hashing import bytes_sha256
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.inputs import Inputs, Tensors
-from gemmrepro.runner.jobs import JobList, Point, Series
+from gemmrepro.runner.jobs import Implementation, JobList, Point, Series
 from gemmrepro.runner.judging import Key, judged
 from gemmrepro.runner.records import Output, PointRecord, Result
+from gemmrepro.runner.worker import Reply
 from gemmrepro.runner.worker_pool import Unimportable, WorkerPool
 
 # The screen of an output, if an earlier run has it.
 KnownScreen = Callable[[Key], Judgement | None]
+Answer = tuple[Reply, Array | None]
 
 _REPORTED = {field.name for field in fields(Result)}
 _LONG_SWEEP = 500
+_TIMED_CALLS = 9
 
 
 def measure(
@@ -30,20 +33,18 @@ def measure(
     results, arrays = [], []
     outputs: list[Output] = []
     places: dict[Key, int] = {}
+    replayed: dict[tuple[str, str], Answer] = {}  # a case's models often share a plan, and a replay is slow
     operands = [inputs.of(series, point, job) for job in series.implementations]  # held, so that they are shared
     for job, tensors in zip(series.implementations, operands, strict=True):
         problem = series.problem_at(point, job)
         for repeat in range(jobs.repeats):
-            reply, out = pool.obstacle(job), None
-            if job.name in point.unsupported:
-                reply = {"status": "unsupported", "reason": point.unsupported[job.name]}
-            if reply is None:
-                timed = 0 if repeat else 1 if len(series.points) > _LONG_SWEEP else 9
-                try:
-                    reply, out = pool.compute(job, problem, tensors, timed)
-                except Unimportable:
-                    reply = pool.obstacle(job)
-            assert reply
+            if job.backend == "model":
+                plan_and_inputs = job.options["plan"], tensors.sha256()
+                if plan_and_inputs not in replayed:
+                    replayed[plan_and_inputs] = _call(series, point, job, tensors, pool, repeat)
+                reply, out = replayed[plan_and_inputs]
+            else:
+                reply, out = _call(series, point, job, tensors, pool, repeat)
             if out is not None:
                 key = (tensors.sha256(), bytes_sha256(out), job.allowed)
                 if key not in places:
@@ -53,10 +54,30 @@ def measure(
                     shape, allowed = list(out.shape), list(job.allowed)
                     outputs.append(Output(key[1], key[0], problem.out_dtype, shape, screen, padding, allowed))
                     arrays.append(out)
-                reply["output"] = places[key]
+                reply = reply | {"output": places[key]}
             results.append(Result(job.name, repeat, **{name: reply[name] for name in reply.keys() & _REPORTED}))
     differences = [[difference(x, y, jobs.atol, jobs.rtol) for y in arrays[:i]] for i, x in enumerate(arrays)]
     return PointRecord(point.name, series.variant, outputs, results, differences), arrays
+
+
+def _call(series: Series, point: Point, job: Implementation, tensors: Tensors, pool: WorkerPool, repeat: int) -> Answer:
+    if job.name in point.unsupported:
+        return {"status": "unsupported", "reason": point.unsupported[job.name]}, None
+    if obstacle := pool.obstacle(job):
+        return obstacle, None
+    try:
+        return pool.compute(job, series.problem_at(point, job), tensors, _timed_calls(series, repeat))
+    except Unimportable:  # which is that job's obstacle from now on
+        obstacle = pool.obstacle(job)
+        assert obstacle
+        return obstacle, None
+
+
+def _timed_calls(series: Series, repeat: int) -> int:
+    """A job's time is the median of so many calls. Only its first repeat is timed."""
+    if repeat:
+        return 0
+    return 1 if len(series.points) > _LONG_SWEEP else _TIMED_CALLS
 
 
 def _screen(tensors: Tensors, out: Array, allowed: tuple[str, ...]) -> Judgement:
