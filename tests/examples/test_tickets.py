@@ -16,7 +16,7 @@ def test_each_validates_names_its_ticket_and_can_run_every_job(path):
     case = load_case(path)
     assert case.document.ticket.url and case.document.assumptions
     assert not any(point.unsupported for _, point in case.jobs.points())
-    assert f"tickets/{path.name}" in (FOLDER.parents[1] / "docs/own-ticket.md").read_text()
+    assert f"tickets/{path.name}" in (FOLDER.parents[1] / "docs/probes.md").read_text()
 
 
 @pytest.mark.parametrize(
