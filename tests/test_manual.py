@@ -5,13 +5,15 @@ from pathlib import Path
 
 import pytest
 import typer
+from recorded_rows import CASES, recorded_rows
 
 from gemmrepro.cli import _app
+from gemmrepro.results.schema import COMPARISONS, RESULTS, table, write_tables
 from gemmrepro.simulation.plan import parse
 from gemmrepro.toolkits.config import load_config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "config/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "config/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -19,7 +21,12 @@ def test_links_commands_and_options_exist(page):
     text, commands = page.read_text(), typer.main.get_command(_app([])).commands
     links = re.findall(r"\]\((?!https://)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
-    for name, arguments in re.findall(r"(?m)(?:(?<!`format`: )`|^)gemmrepro ([a-z]+)([^`#\n]*)", text):
+    for path, anchor in re.findall(r"\]\((?!https://)([^)#]*)#([^)]+)", text):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (path or page.name)).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], path
+    for name, arguments in re.findall(
+        r"(?m)(?:(?<!`format`: )(?<!`format` is )(?<!`format` \()`|^|^\$ )gemmrepro ([a-z]+)([^`#\n]*)", text
+    ):
         known = {option for parameter in commands[name].params for option in parameter.opts}
         assert set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", arguments)) <= known, name
 
@@ -34,3 +41,13 @@ def test_the_configs_examples_load(tmp_path):
 def test_the_plans_of_real_kernels_are_spelled_as_check_prints_them():
     plans = re.findall(r"\| `(\w+ [^`]*out=\w+)` \|", (ROOT / "docs/replay.md").read_text())
     assert [str(parse(plan)) for plan in plans] == plans != []
+
+
+@pytest.mark.slow
+def test_the_pandas_example_runs_on_the_recorded_rows(tmp_path, monkeypatch, capsys):
+    results, comparisons = ([row for name in CASES for row in recorded_rows(name)[index]] for index in (1, 2))
+    write_tables(table(results, RESULTS), table(comparisons, COMPARISONS), tmp_path / "results")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/report.md").read_text())[1], {})
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("reduced-precision", "11528", "baseline"))

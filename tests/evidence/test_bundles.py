@@ -41,7 +41,7 @@ def test_a_changed_case_is_run_again(bundle):
 
 def test_the_reply_has_the_finding_the_table_the_workaround_and_an_element(bundle):
     reply = contents(bundle)["reply.md"].decode()
-    assert all(part in reply for part in ("k = 32 to 39", "| host | reproduced |", "`function: right`", "`out["))
+    assert all(part in reply for part in ("k = 32 to 39", "| host | reproduced |", "Call `right`.", "`out["))
 
 
 def test_users_text_is_no_markup_link_or_mention():

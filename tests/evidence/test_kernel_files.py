@@ -48,7 +48,7 @@ def test_the_files_travel_and_the_evidence_names_the_packages_and_variables(case
     members = contents(BUNDLE)
     assert {name.partition("code-1/")[2] for name in members if "code-1/" in name} == FILES.keys() - {"private.py"}
     reply = BUNDLE.with_suffix(".md").read_text()
-    assert "tile-kit 1.0" in reply and "`mine` ran with `TILES='one two'`" in reply
+    assert "tile-kit 1.0" in reply and "- Environment: `TILES='one two'`" in reply
     assert b"tile-kit==1.0" in members["repro.py"] and b"TILES='one two' python3 repro.py" in members["repro.py"]
     assert gemmrepro("verify", BUNDLE)[0] == 0
     assert gemmrepro("rerun", BUNDLE, "--yes")[0] == 1

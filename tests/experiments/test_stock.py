@@ -45,4 +45,4 @@ def test_no_search_can_draw_a_call_that_hangs_a_hopper_gpu():
         choices = target.space.choices
         assert not (set(choices["dtype"]) & set(TORCH_FP8) and any(choices.get("c", ())))
         assert not (target.backend.backend == "cublaslt" and any(choices.get("group_ends", ())))
-        assert not (target.name == "cublaslt-int8" and any(choices.get("batch", ())))
+        assert not (target.name == "cublaslt-int8" and any(choices["batches"]))

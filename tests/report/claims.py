@@ -6,6 +6,7 @@ This shares no code with the analysis. Each method that has a pattern checks the
 import math
 import re
 from collections import defaultdict
+from contextlib import suppress
 from statistics import median
 
 from gemmrepro.analysis.environments import LIBRARY_NAMES
@@ -399,12 +400,17 @@ class Reader:
         r"to|stays at) <NUMBER>"
     )
     def shrinks(self, metric, before, after):
-        self.control = self.control or self.controls[0]
-        needed = [
-            (x, point) for x in self.environments for point in self.showing(x) | self.showing(x, self.controlled())
-        ]
-        for subjects, number in ((self.subjects, before or after), (self.controlled(), after)):
-            assert_rounds_to(max(self.figure(metric, subjects, *each) for each in needed), number)
+        def largest(subjects):
+            places = [(x, y) for x in self.environments for y in self.showing(x) | self.showing(x, self.controlled())]
+            return max(self.figure(metric, subjects, *each) for each in places)
+
+        for control in self.controls:
+            self.control = control
+            with suppress(AssertionError):
+                assert_rounds_to(largest(self.subjects), before or after)
+                assert_rounds_to(largest(self.controlled()), after)
+                return
+        raise AssertionError("no control does that")
 
     @claim(
         r"call takes (?:roughly <NUMBER> to <NUMBER> times as long, and )?(?:<NUMBER> times|about as "

@@ -54,6 +54,6 @@ def test_the_release_that_brought_a_fault_and_the_one_that_fixed_it_reach_the_re
 
     assert gemmrepro("make-evidence", case, "results/evidence/tail.zip").status == 0
     reply = Path("results/evidence/tail.md").read_text()
-    assert "the last good version is tiny with tile-kit 1.1, and the first bad is tiny with tile-kit 2.0" in reply
-    assert "it is gone in tiny with tile-kit 3.0" in reply
+    assert "the last good one is tile-kit 1.1, and the first bad one is tile-kit 2.0" in reply
+    assert "is gone in tile-kit 3.0" in reply
     assert gemmrepro("verify", "results/evidence/tail.zip").status == 0

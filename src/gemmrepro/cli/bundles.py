@@ -64,8 +64,9 @@ def rerun(
 
 
 def _few(lines: list[str], indent: str) -> list[str]:
-    more = [f"... and {len(lines) - _MOST_LINES:,} more"] * (len(lines) > _MOST_LINES)
-    return [indent + line for line in [*lines[:_MOST_LINES], *more]]
+    if len(lines) > _MOST_LINES:
+        lines = [*lines[:_MOST_LINES], f"... and {len(lines) - _MOST_LINES:,} more"]
+    return [indent + line for line in lines]
 
 
 def _say(*lines: str) -> None:

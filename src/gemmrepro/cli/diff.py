@@ -59,5 +59,6 @@ def _show(found: Diff) -> None:
 def _words(change: Change) -> str:
     others: list[str] = [name for name in ("inputs", "bits", "kernels") if name in change.changes]
     if "verdict" in change.changes:
-        others.insert(0, "WORSE: " * change.worse + " -> ".join(change.changes["verdict"]))
+        verdicts = " -> ".join(change.changes["verdict"])
+        others.insert(0, f"WORSE: {verdicts}" if change.worse else verdicts)
     return ", ".join(others) or "time"

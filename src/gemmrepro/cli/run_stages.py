@@ -33,7 +33,8 @@ def compile_jobs(jobs: Path, machine: str, toolkit: str, output: Path) -> None:
         print(f"{key} does not compile under {toolkit}: {failure.reason}\n{failure.log}")
     if failed and machine == ANY_MACHINE:
         raise InputError(f"{len(failed)} of {len(launches)} programs do not compile under {toolkit}")
-    atomic.write_bytes(output, "".join(f"{key}{' failed' * (key in failed)}\n" for key in launches).encode())
+    lines = [f"{key} failed\n" if key in failed else f"{key}\n" for key in launches]
+    atomic.write_bytes(output, "".join(lines).encode())
 
 
 def run_jobs(jobs: Path, machine: str, toolkit: str, receipt: Path) -> None:

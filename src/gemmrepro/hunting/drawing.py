@@ -48,7 +48,7 @@ _JUDGED_LINES = 64
 _SMALL_SHARE = 0.85
 _LONGEST_ORDINARY_K = 8400  # the judge's time grows with it
 # With one term, no sum can excuse an error. With many, a narrow accumulator shows.
-_TELLING_KS = ((256, 1024), (1, 1), (16, 256))
+_KS_FOR_ORDINARY_DATA = ((256, 1024), (1, 1), (16, 256))
 MOST_TERMS = 2**28  # an experiment is not made larger than this
 
 
@@ -86,7 +86,9 @@ def draw_ordinary(space: Space, random: Random, turn: int, is_small: bool) -> Ca
         call = call.having(**{name: space.nearest(name, (call[name] - 1) % _JUDGED_LINES + 1) for name in ("m", "n")})
     k = min(call.k, _LONGEST_ORDINARY_K)
     if turn % 2 == 0:
-        k = round_up(random.randint(*_TELLING_KS[turn // 2 % len(_TELLING_KS)]), math.gcd(call.k, 16))
+        k = round_up(
+            random.randint(*_KS_FOR_ORDINARY_DATA[turn // 2 % len(_KS_FOR_ORDINARY_DATA)]), math.gcd(call.k, 16)
+        )
     longer = "m" if call.m > call.n else "n"
     size = call[longer] * math.ceil(FEW_FOR_STATISTICS / (call.m * call.n))
     return call.having(exact=False, k=space.nearest("k", k), **{longer: space.nearest(longer, size)})

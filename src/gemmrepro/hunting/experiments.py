@@ -24,7 +24,7 @@ def experiment(space: Space, random: Random, suspect: Suspect) -> Call:
     most_terms = max(_SMALL_TERMS, *(4 * call.terms for call in (*anchors, suspect.example.call)))
     recent = [call for call in suspect.failing[-_RECENT:] if call.terms <= most_terms] or anchors
     start = random.choice(random.choice((anchors, [suspect.example.call], recent, recent)))
-    named = [name for name in SIZES if name in suspect.topics(telling=True)]
+    named = [name for name in SIZES if name in suspect.topics(only_specific=True)]
     if not named or random.random() >= _AIMED_SHARE:
         return neighbour(space, random, start)
 

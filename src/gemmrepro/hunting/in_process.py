@@ -106,6 +106,6 @@ def _brief(error: Exception) -> str:
 
 
 def _tensor(array: Array) -> torch.Tensor:
-    """torch reads no ml_dtypes array, so the bits travel as integers."""
+    """torch reads no ml_dtypes array, so the bits are passed as integers."""
     array = np.asarray(array, _AS_BYTES.get(array.dtype.name))
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(array.dtype))

@@ -60,8 +60,8 @@ class Evidence:
 
     def is_scattered(self, clauses: Sequence[Clause], below: float = _SCATTERED_BELOW) -> bool:
         """Whether many of the calls inside were right."""
-        telling = self.wrong[self.inside(clauses) & (self.wrong | ~self.weak)]
-        return bool(telling.sum() < below * len(telling))
+        wrong_inside = self.wrong[self.inside(clauses) & (self.wrong | ~self.weak)]
+        return bool(wrong_inside.sum() < below * len(wrong_inside))
 
 
 @dataclass(frozen=True)

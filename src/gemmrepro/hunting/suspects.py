@@ -68,10 +68,10 @@ class Suspect:
     def covers(self, row: Row) -> bool:
         return any(covers(clause, row) for clause in self.clauses)
 
-    def topics(self, *, telling: bool) -> set[str]:
-        """Of its conditions. That a size exceeds 1 is not telling, since very many mistakes need that to show."""
+    def topics(self, *, only_specific: bool) -> set[str]:
+        """Of its conditions. That a size exceeds 1 is not specific, since very many mistakes need that to show."""
         conditions = [each for clause in self.clauses for each in clause]
-        kept = [each for each in conditions if not telling or (each.test, each.value) != (">", 1)]
+        kept = [each for each in conditions if not only_specific or (each.test, each.value) != (">", 1)]
         return set().union(*(topics(name) for each in kept for name in (each.name, each.other) if name))
 
 
@@ -183,9 +183,10 @@ class Suspects:
             # A wrong stride reads other data in many layouts, and may do so in the plain one too.
             count = sum(self._needs_a_layout(each) for each in (known, new))
             is_about_memory = count >= (1 if "other" in known.symptoms & new.symptoms else 2)
-            return has_same_needs or is_about_memory or bool(known.topics(telling=False) & new.topics(telling=False))
+            shared_topics = known.topics(only_specific=False) & new.topics(only_specific=False)
+            return has_same_needs or is_about_memory or bool(shared_topics)
         is_vague = any(symptom in _VAGUE for symptom in known.symptoms | new.symptoms)
-        return is_vague and bool(known.topics(telling=True) & new.topics(telling=True))
+        return is_vague and bool(known.topics(only_specific=True) & new.topics(only_specific=True))
 
     def _needs_a_layout(self, suspect: Suspect) -> bool:
         needs = (name for anchor in suspect.anchors for name in self._trials.space.needs(anchor.call))

@@ -119,8 +119,8 @@ class Trials:
         started = time.monotonic()
         result = self._run(call)
         # The very first call also loads libraries, and a crash costs a new process.
-        is_telling = self.tried > 0 and result.status not in ("crashed", "hung")
-        self.variants.note(call, time.monotonic() - started if is_telling else 0)
+        time_counts = self.tried > 0 and result.status not in ("crashed", "hung")
+        self.variants.note(call, time.monotonic() - started if time_counts else 0)
         self.tried += 1
         self._show_progress()
         if result.status == "refused":

@@ -29,7 +29,7 @@ class Errors:
 
 @dataclass(frozen=True)
 class Element:
-    """One element to check by hand: the most telling one."""
+    """One element to check by hand: the one that is furthest beyond what is allowed."""
 
     index: list[int]
     got: float

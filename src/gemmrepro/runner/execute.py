@@ -1,4 +1,4 @@
-"""Run a job list on this machine: points are prepared and screened in parallel, and the telling outputs are kept."""
+"""Run a job list on this machine: points are prepared and screened in parallel, and notable outputs are kept."""
 
 import tempfile
 import time
@@ -59,7 +59,7 @@ def execute(
             points_left, bytes_left, defects_left = KEPT_POINTS, KEPT_BYTES, SMALL_DEFECTS
             for point, (record, arrays) in zip(series.points, _in_order(task, series), strict=True):
                 size = sum(array.nbytes for array in arrays)
-                wanted = len(series.points) <= KEPT_POINTS or _telling(record, jobs.watched)
+                wanted = len(series.points) <= KEPT_POINTS or _is_notable(record, jobs.watched)
                 kept = list(zip(record.outputs, arrays, strict=True))
                 if point.keep or (wanted and points_left > 0 and size <= bytes_left):
                     points_left, bytes_left = points_left - (not point.keep), bytes_left - size
@@ -89,7 +89,7 @@ def execute(
     return Run(header, records)
 
 
-def _telling(record: PointRecord, watched: list[list[str]]) -> bool:
+def _is_notable(record: PointRecord, watched: list[list[str]]) -> bool:
     if any(output.screen.verdict != "rounding" for output in record.outputs):
         return True
     first = {r.implementation: r.output for r in record.results if r.repeat == 0 and r.output is not None}

@@ -78,7 +78,7 @@ class _Locked:
         def tools() -> tuple[Compiler, Path | None]:
             return self._compiler(), folders.cutlass(self.lock.cutlass) if program.cutlass else None
 
-        identity = digest(self.lock.packages + [self.lock.cutlass] * program.cutlass)
+        identity = digest([*self.lock.packages, self.lock.cutlass] if program.cutlass else self.lock.packages)
         built = executable(program, self.machine, identity, tools)
         if isinstance(built, Unavailable):
             return built

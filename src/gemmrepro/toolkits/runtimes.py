@@ -57,14 +57,16 @@ def wrapper(runtime: Runtime, program: list[str], image: str, folders: list[Path
     mounts = [f"--mount={_bind(folder)}" for folder in dict.fromkeys(folders) if folder != Path("/")]
     if runtime == "apptainer":
         # Other users get a namespace when they need one. Root in a container needs it too, and has to ask.
-        options = ["--userns"] * (os.geteuid() == 0) + ["--nv"] * gpu
+        options = ["--userns"] if os.geteuid() == 0 else []
+        if gpu:
+            options.append("--nv")
         return [*program, "--quiet", "exec", "--cleanenv", "--no-home", "--no-eval", *options, *mounts, image]
     options = ["--rm", "--interactive", "--pull=never", "--network=none", "--log-driver=none"]
     options += ["--security-opt=label=disable", f"--workdir={Path.cwd()}"]
     if runtime == "docker":
-        options += [f"--user={os.getuid()}:{os.getgid()}"] + ["--gpus=all"] * gpu
-    else:
-        options += ["--device=nvidia.com/gpu=all"] * gpu
+        options.append(f"--user={os.getuid()}:{os.getgid()}")
+    if gpu:
+        options.append("--gpus=all" if runtime == "docker" else "--device=nvidia.com/gpu=all")
     return [*program, "run", *options, *mounts, image]
 
 

@@ -40,8 +40,9 @@ def write_case(case: Case, folder: Path, with_tensors: bool) -> tuple[Path, dict
             stem = re.sub(r"[^A-Za-z0-9_-]+", "_", source.stem).strip("-")[:60]
             stem = stem if stem and source in code and not privacy.names_in(stem) else f"file-{len(moved) + 1}"
             suffix = (".py" if source.suffix == ".py" else ".cu") if source in code else ".safetensors"
-            taken = any(Path(each).stem.casefold() == stem.casefold() for each in moved.values())
-            moved[source] = f"{case.name}/{stem}{f'.{len(moved) + 1}' * taken}{suffix}"
+            if any(Path(each).stem.casefold() == stem.casefold() for each in moved.values()):
+                stem += f".{len(moved) + 1}"
+            moved[source] = f"{case.name}/{stem}{suffix}"
             if source in code:
                 neighbours = code[source].neighbours()
                 if neighbours:  # they keep their names, so they need a folder of their own

@@ -1,1 +1,1 @@
-"""One short CUDA or Python file that shows a case's most telling row, and needs no gemmrepro."""
+"""One short CUDA or Python file that shows a case's fault, and needs no gemmrepro."""

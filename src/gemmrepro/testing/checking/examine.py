@@ -63,7 +63,7 @@ def examine(
     spelling: Spelling = "python",
     lazily: bool = False,
 ) -> Examined:
-    """With `as_given` or `allow`, the tensors are taken to be exactly the call's, and no other reading is tried.
+    """With `as_given` or `allow`, the tensors are taken to be exactly the call's, and no other interpretation is tried.
 
     The tensors may be on a GPU. `lazily` is for callers who may read no more than the verdict of a healthy output.
     """

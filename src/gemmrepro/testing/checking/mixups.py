@@ -14,7 +14,7 @@ from gemmrepro.operation.operands import Operands
 from gemmrepro.operation.packing.scales import is_quantised
 from gemmrepro.testing.checking.given import Given
 from gemmrepro.testing.checking.patterns import is_widespread, looks_like_bias, looks_scaled
-from gemmrepro.testing.checking.readings import activated, has_ambiguous_scale, readings
+from gemmrepro.testing.checking.interpretations import activated, has_ambiguous_scale, interpretations
 from gemmrepro.testing.checking.sample import sample
 
 # Words in a tensor's name, with the operand that they suggest.
@@ -40,7 +40,7 @@ def misunderstanding(given: Given, operands: Operands, out: Array, judgement: Ju
         return []
     with np.errstate(all="ignore"):
         truth = exact(part)
-        if reason := _healthy_reading(given, operands, out, truth, got):
+        if reason := _healthy_interpretation(given, operands, out, truth, got):
             return [reason]
         # What was left out shows everywhere. Tensor cores cut toward zero, which looks like a small scale or bias.
         if judge(part, got.astype(out.dtype), search=False).verdict == "rounding":
@@ -101,20 +101,20 @@ def doubts(given: Given, operands: Operands, out: Array, judgement: Judgement) -
     return notes
 
 
-def _healthy_reading(given: Given, operands: Operands, out: Array, truth: Array, got: Array) -> Reason | None:
-    """Only readings that bring a sample closer are judged in full, the closest first."""
+def _healthy_interpretation(given: Given, operands: Operands, out: Array, truth: Array, got: Array) -> Reason | None:
+    """Only interpretations that bring a sample closer are judged in full, the closest first."""
     error, closer = _distance(got, truth), []
-    for reading in readings(given, operands, out):
+    for interpretation in interpretations(given, operands, out):
         with suppress(InputError):  # its shapes do not fit
-            other_part, other_got = sample(reading.operands, reading.out)
+            other_part, other_got = sample(interpretation.operands, interpretation.out)
             other_truth = exact(other_part)
             other_error = _distance(other_got, other_truth)
-            only_formats = reading.operands.a.dtype != operands.a.dtype and np.array_equal(other_truth, truth)
-            if only_formats or other_error < error or reading.out.dtype != out.dtype:
-                closer.append((other_error, reading))
-    for _, reading in sorted(closer, key=lambda pair: pair[0]):
-        if judge(reading.operands, reading.out, search=False).verdict in HEALTHY:
-            return reading.reason
+            only_formats = interpretation.operands.a.dtype != operands.a.dtype and np.array_equal(other_truth, truth)
+            if only_formats or other_error < error or interpretation.out.dtype != out.dtype:
+                closer.append((other_error, interpretation))
+    for _, interpretation in sorted(closer, key=lambda pair: pair[0]):
+        if judge(interpretation.operands, interpretation.out, search=False).verdict in HEALTHY:
+            return interpretation.reason
     return None
 
 

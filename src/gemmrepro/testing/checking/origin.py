@@ -47,16 +47,16 @@ def possible_origin(operands: Operands, out: Array) -> Origin | None:
 
 def _strength(truth: Array, got: Array, narrow: DType, k: int) -> Strength | None:
     rounded = round_to(truth, narrow).astype(np.float64)
-    telling = np.isfinite(got) & np.isfinite(truth) & (got != 0) & (rounded != truth)
-    if not telling.any():
+    misrounded = np.isfinite(got) & np.isfinite(truth) & (got != 0) & (rounded != truth)
+    if not misrounded.any():
         return None
-    significands = np.ldexp(np.frexp(np.abs(np.unique(truth[telling & (got == rounded)])))[0], 53).astype(np.int64)
+    significands = np.ldexp(np.frexp(np.abs(np.unique(truth[misrounded & (got == rounded)])))[0], 53).astype(np.int64)
     bits = np.maximum(53 - np.log2(significands & -significands) - PRECISION[name_of(narrow)], 0).sum()
     if bits >= _CERTAIN_BITS:
         return "certain"
     # On whole numbers, or on equal terms, losing a few terms can give just what rounding would.
-    lost = (k - got * k / truth)[telling]
-    countable = (truth[telling] % 1 == 0).all() or np.allclose(lost, np.rint(lost), rtol=1e-3, atol=0)
-    if bits >= _LIKELY_BITS or np.unique(got[telling]).size >= _LIKELY_VALUES or (bits and not countable):
+    lost = (k - got * k / truth)[misrounded]
+    countable = (truth[misrounded] % 1 == 0).all() or np.allclose(lost, np.rint(lost), rtol=1e-3, atol=0)
+    if bits >= _LIKELY_BITS or np.unique(got[misrounded]).size >= _LIKELY_VALUES or (bits and not countable):
         return "likely"
     return "possible"

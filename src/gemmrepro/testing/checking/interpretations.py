@@ -22,21 +22,21 @@ from gemmrepro.testing.checking.widening import narrowed
 _SAVED_AS_BITS = {1: ("e4m3", "e5m2"), 2: ("bf16", "fp16"), 4: ("fp32",)}
 
 
-class Reading(NamedTuple):
+class Interpretation(NamedTuple):
     operands: Operands  # its shapes need not fit
     out: Array
     reason: Reason
 
 
-def readings(given: Given, operands: Operands, out: Array) -> Iterator[Reading]:
+def interpretations(given: Given, operands: Operands, out: Array) -> Iterator[Interpretation]:
     yield from _transposed(given, operands, out)
     if out.dtype.kind == "c":
         return
     for other, reason in (*_other_scales(given, operands), *_other_storage(given, operands)):
-        yield Reading(other, out, reason)
+        yield Interpretation(other, out, reason)
     for other, reason in activated(operands):
         if other.activation == "relu" or not is_integer(out.dtype):
-            yield Reading(other, out, reason)
+            yield Interpretation(other, out, reason)
     yield from _bits(operands, out)
     if not given.packing:
         yield from _cast(operands, out)
@@ -63,16 +63,16 @@ def has_ambiguous_scale(given: Given, operands: Operands) -> bool:
     return (is_column and k == n) or ("weight" in given.roles and (is_column or 1 not in scale.shape[-2:]))
 
 
-def _transposed(given: Given, operands: Operands, out: Array) -> Iterator[Reading]:
+def _transposed(given: Given, operands: Operands, out: Array) -> Iterator[Interpretation]:
     a, b = operands.a, operands.b
     if 1 < b.shape[-2] == b.shape[-1] and not given.packing:
-        yield Reading(replace(operands, b=b.mT), out, Reason("square-b"))
+        yield Interpretation(replace(operands, b=b.mT), out, Reason("square-b"))
         if operands.scale_b is not None and operands.scale_b.ndim > 1:
-            yield Reading(_turned(replace(operands, b=b.mT)), out, Reason("square-b"))
+            yield Interpretation(_turned(replace(operands, b=b.mT)), out, Reason("square-b"))
     if 1 < a.shape[-2] == a.shape[-1]:
-        yield Reading(replace(operands, a=a.mT), out, Reason("square-a"))
+        yield Interpretation(replace(operands, a=a.mT), out, Reason("square-a"))
     if 1 < out.shape[-2] == out.shape[-1]:
-        yield Reading(operands, out.mT, Reason("square-out"))
+        yield Interpretation(operands, out.mT, Reason("square-out"))
 
 
 def _turned(operands: Operands) -> Operands:
@@ -123,19 +123,19 @@ def _other_storage(given: Given, operands: Operands) -> Iterator[tuple[Operands,
             yield replace(operands, zero_b=operands.zero_b % levels), Reason("gptq-wrap", {"stored": levels - 1})
 
 
-def _bits(operands: Operands, out: Array) -> Iterator[Reading]:
+def _bits(operands: Operands, out: Array) -> Iterator[Interpretation]:
     if not is_integer(out.dtype):
         return
     for name in _SAVED_AS_BITS.get(out.itemsize, ()):
         viewed = out.view(FORMATS[name])
         if not is_integer(operands.a.dtype):
-            yield Reading(operands, viewed, Reason("output-bits", {"format": name}))
+            yield Interpretation(operands, viewed, Reason("output-bits", {"format": name}))
         elif operands.a.dtype == operands.b.dtype == out.dtype:
             alike = {role: x.view(viewed.dtype) for role, x in operands.tensors().items() if x.dtype == out.dtype}
-            yield Reading(operands.having(alike), viewed, Reason("input-bits", {"format": name}))
+            yield Interpretation(operands.having(alike), viewed, Reason("input-bits", {"format": name}))
 
 
-def _cast(operands: Operands, out: Array) -> Iterator[Reading]:
+def _cast(operands: Operands, out: Array) -> Iterator[Interpretation]:
     a, b = operands.a, operands.b
     if is_integer(out.dtype) or is_integer(a.dtype) or is_integer(b.dtype):
         return
@@ -143,10 +143,10 @@ def _cast(operands: Operands, out: Array) -> Iterator[Reading]:
         tensors = operands.tensors()
         cast = {x: round_to(tensors[x].astype(np.float64), out.dtype) for x in ("a", "b", "c", "bias") if x in tensors}
         if all(np.isfinite(x).all() for x in cast.values()):
-            yield Reading(operands.having(cast), out, Reason("autocast", {"format": name_of(out.dtype)}))
+            yield Interpretation(operands.having(cast), out, Reason("autocast", {"format": name_of(out.dtype)}))
     # Constants and small whole numbers fit fp8 by chance.
     values = np.unique(a[..., :8, :512].astype(np.float64))
     if a.itemsize > 1 and values.size > 4 and (values % 1).any():
         fp8_a, fp8_b = narrowed(a, FORMATS["e4m3"]), narrowed(b, FORMATS["e4m3"])
         if fp8_a is not None and fp8_b is not None:
-            yield Reading(replace(operands, a=fp8_a, b=fp8_b), out, Reason("widened-fp8"))
+            yield Interpretation(replace(operands, a=fp8_a, b=fp8_b), out, Reason("widened-fp8"))
