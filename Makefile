@@ -24,8 +24,10 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 
+# pip would compile every module on one core, with the packages' own tests. That takes half of its time.
 .venv/.installed: pyproject.toml requirements.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
+	$(BIN)/pip install --quiet --no-compile --requirement requirements.txt --editable .
+	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib
 	@touch $@
 
 .venv/.installed-for-tests: .venv/.installed requirements-test.txt

@@ -280,7 +280,7 @@ def test_a_wrong_reference_on_the_device_accuses_nobody(monkeypatch):
         ({"bias": torch.ones(3)}, "bias must be True or False"),
         ({"beta": True}, "give c=True"),
         ({"block_a": (1, 128)}, "needs scale_a=True"),
-        ({"only": {"m": 1}}, "only must be"),
+        ({"only": {"m": 1}}, "`only` must be"),
     ],
 )
 def test_bad_arguments_are_named(keywords, message):

@@ -172,7 +172,7 @@ class Reader:
 
     @claim(r"(?:In|This is for) the variant `([\w-]+)`(?: \(.*?\))?")
     def in_variant(self, name):
-        self.variant = name
+        self.subjects, self.variant = self.symptom.subjects, name
         self.environment, self.point = self.examples.get(name, (None, None))
 
     @claim(r"ticket is reproduced <WHERE>\.")

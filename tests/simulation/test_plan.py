@@ -79,7 +79,7 @@ def test_a_plan_is_described_for_its_k():
         ("fma lanes=8 fold=3t1 out=fp32", "needs a power of two"),
         ("fma lanes=8 fold=" + ",".join(["2s1"] * 7) + " out=fp32", "at most 6 stages"),
         ("ada deal=32 out=bf16", "deal needs a plain count of slices"),
-        ("ada rounding=zero out=bf16", "needs dequantise"),
+        ("ada rounding=zero out=bf16", "needs `dequantise`"),
         ("ada inputs=tf32 tile=32 out=fp32", "only split inputs"),
         ("ada out=bf16" + " " * 200, "at most 200 characters"),
     ],

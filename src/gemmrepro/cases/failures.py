@@ -29,7 +29,7 @@ def save_checked(folder: Path, sides: list[Examined], allow: Collection[str] | N
     """With PyTorch's own product beside the outputs, to show what a stock library does with the same inputs."""
     operands = sides[0].operands
     if len({x.out.dtype for x in sides}) > 1:
-        raise InputError("a case takes outputs of one format")
+        raise InputError("these outputs have different formats, and one case can hold only outputs of the same format")
     problem = problem_of(operands, name_of(sides[0].out.dtype), storage_of(operands.a), storage_of(operands.b))
     outputs = dict(zip(["saved"] if len(sides) == 1 else ["first", "second"], (x.out for x in sides), strict=True))
     title = f"{'A saved output' if len(sides) == 1 else 'Two outputs'} of one {problem.dtype} product"

@@ -95,17 +95,17 @@ class Space:
 
     def call(self, brief: Any) -> Call:
         if not isinstance(brief, Mapping) or not set(SIZES) <= brief.keys() <= {*FIELDS, *self.choices}:
-            raise InputError("only must be a fault's `call`, such as {'m': 1, 'n': 1, 'k': 33}")
+            raise InputError("`only` must be a fault's `call`, such as {'m': 1, 'n': 1, 'k': 33}")
         call = Call.of(self.plainest | dict(brief))
         whole_number("seed", call.seed, least=0)
         for name in SIZES:
             if whole_number(name, call[name], least=1) not in self.sizes[name]:
-                raise InputError(f"only has {name} = {call[name]}, which lies outside the search; give {name}= too")
+                raise InputError(f"`only` has {name} = {call[name]}, which lies outside the search; give {name}= too")
         for name, values in self.choices.items():
             if call[name] not in values:
-                raise InputError(f"only has {name} = {call[name]!r:.40}, which lies outside the search")
+                raise InputError(f"`only` has {name} = {call[name]!r:.40}, which lies outside the search")
         if not self.admits(call):
-            raise InputError("only has sizes that do not go with its other values")
+            raise InputError("`only` has sizes that do not go with its other values")
         return call
 
 

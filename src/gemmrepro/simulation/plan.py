@@ -168,11 +168,11 @@ def _parse(words: list[str]) -> Plan:
     if "deal" in values and ("split" not in values or values["split"].grain > 1 or "last" in values):
         raise InputError("deal needs a plain count of slices, as in split=4 deal=32")
     if "rounding" in values and "dequantise" not in values:
-        raise InputError("rounding says how an operand is dequantised, so it needs dequantise")
+        raise InputError("`rounding` says how an operand is dequantised, so it needs `dequantise` too")
     if values.keys() & {"tile", "passes"} and values.get("inputs") not in SPLIT_FORMS:
         raise InputError("only split inputs, such as inputs=tf32x3, have a tile and passes")
     if "block" in values and words[0] not in STEPS:
-        raise InputError("only a tensor-core step has a block")
+        raise InputError("`block` needs a tensor-core step, such as hopper")
     if words[0] == "integer" and (extra := sorted(values.keys() - _EPILOGUE_WORDS)):
         raise InputError(f"an integer sum is exact in any order, so leave out {', '.join(extra)}")
     return Plan(step=words[0], **values)

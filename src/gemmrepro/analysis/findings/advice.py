@@ -11,7 +11,7 @@ from gemmrepro.analysis.result import Tolerance
 class Advice:
     check: Check
     best: Trial | None  # of the controls that were tried on that check's sweep
-    limits: list[Trial]  # the same control, wherever it did something else or was tried on other subjects elsewhere
+    limits: list[Trial]  # the same control, where it did something else, or cured other subjects in other environments
     tolerance: Tolerance | None
 
     @property
@@ -32,7 +32,8 @@ def advice(examples: list[Check], trials: list[Trial]) -> list[Advice]:
 def _says_more(trial: Trial, best: Trial) -> bool:
     if (trial.control, trial.variant, trial.forced) != (best.control, best.variant, best.forced):
         return False
-    return trial.effect != best.effect or not set(trial.environments) <= set(best.environments)
+    helps_elsewhere = trial.effect == "removes" and not set(trial.environments) <= set(best.environments)
+    return trial.effect != best.effect or helps_elsewhere
 
 
 def _tolerance(check: Check) -> Tolerance | None:

@@ -60,7 +60,7 @@ def collect(home: Path, output: Path, limit: int | None) -> None:
     results = home / "results"
     store, paths, cases = Store(results / "outputs"), find_runs(results), _cases(home)
     if not paths:
-        raise InputError("no run has finished yet")
+        raise InputError("no run has finished yet, so there is nothing to collect")
     kept = [kept_outputs(j, [StoredRun(Run.read(p)) for p in find_runs(results, j.case)], store) for j in cases]
     every = {key: each for part in kept for key, each in part.items()}
     files = {path for each in every.values() if (path := store.find(each.output.sha256, "bin"))}

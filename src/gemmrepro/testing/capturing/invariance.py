@@ -57,7 +57,7 @@ class Invariance:
     def differs_from(self, other: "Invariance") -> list[Range]:
         """The ranges of M at which another kernel, given the same inputs and sizes, has other bits."""
         if self._outputs.keys() != other._outputs.keys():
-            raise InputError("the two kernels were tried at different sizes")
+            raise InputError("the two kernels were tried at different sizes; give both the same `a` and `sizes`")
         return _ranges([m for m, x in self._outputs.items() if other._outputs[m] != x], list(self._outputs))
 
     def __str__(self) -> str:

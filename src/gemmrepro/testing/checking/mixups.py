@@ -13,8 +13,8 @@ from gemmrepro.operation.formats import Array, is_integer
 from gemmrepro.operation.operands import Operands
 from gemmrepro.operation.packing.scales import is_quantised
 from gemmrepro.testing.checking.given import Given
-from gemmrepro.testing.checking.patterns import is_widespread, looks_like_bias, looks_scaled
 from gemmrepro.testing.checking.interpretations import activated, has_ambiguous_scale, interpretations
+from gemmrepro.testing.checking.patterns import is_widespread, looks_like_bias, looks_scaled
 from gemmrepro.testing.checking.sample import sample
 
 # Words in a tensor's name, with the operand that they suggest.
