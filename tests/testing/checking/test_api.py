@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import commandline
 import numpy as np
 import pytest
 import torch
@@ -99,6 +100,8 @@ def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
     for code in re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[3] / "docs/checking.md").read_text()):
         exec(code, {})
     assert gemmrepro.check(**np.load("product.npz")).where["k"] == [[992, 999]]
+    shown = re.search(r"(?s)```text\n(.*?)```", (Path(__file__).parents[3] / "docs/checking.md").read_text())[1]
+    assert commandline.gemmrepro("check", "product.npz").out == shown
 
 
 def test_allow_is_a_promise_and_strict_outranks_it():
