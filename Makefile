@@ -25,9 +25,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # pip would compile every module on one core, with the packages' own tests. That takes half of its time.
+# As pip does, this passes over a file that is written for another Python.
 .venv/.installed: pyproject.toml requirements.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --requirement requirements.txt --editable .
-	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib
+	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	@touch $@
 
 .venv/.installed-for-tests: .venv/.installed requirements-test.txt
