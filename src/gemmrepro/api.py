@@ -82,7 +82,7 @@ def assert_correct(
             warnings.warn(examined.judgement.coverage, stacklevel=2)
         return examined.judgement
     examined = examined.on_host()
-    message = describe(examined, strict)
+    message = describe(examined, strict, is_saved=save_case is not None)
     if save_case is not None:
         # A case holds the unpacked operands under our names, so it can only call a function that takes those.
         takes_operands = examined.is_as_held and operands.keys() <= {*OPERAND_NAMES, *DESCRIPTIONS}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backends.torch_problems import CPU_CALLS, GPU_CALLS
+from backends.torch_problems import CPU_CALLS, GPU_CALLS, skip_if_only_gpus_have
 from wide_cases import WIDE, write_case
 
 from gemmrepro.backends.torch import CALLS_SOURCE
@@ -82,6 +82,7 @@ def check_torch_call(options, problem, device):
 
 @pytest.mark.parametrize("name", CPU_CALLS)
 def test_a_torch_call_runs_on_the_cpu(name):
+    skip_if_only_gpus_have(name)
     check_torch_call(*CPU_CALLS[name], "cpu")
 
 

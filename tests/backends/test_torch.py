@@ -8,7 +8,7 @@ import sys
 import pytest
 from backends.bench import backend, operands
 from backends.problems import BATCHES, BIASED, LAYOUTS, SCALED, SHAPES, plain
-from backends.torch_problems import CPU_CALLS, GPU_CALLS
+from backends.torch_problems import CPU_CALLS, GPU_CALLS, skip_if_only_gpus_have
 
 from gemmrepro.backends.torch import CALLS_SOURCE
 from gemmrepro.runner.machine import probe
@@ -29,6 +29,7 @@ def test_the_default_call_computes_the_whole_operation(bench, dtype, variant):
 
 @pytest.mark.parametrize("name", CPU_CALLS)
 def test_each_call_computes_its_product(bench, name):
+    skip_if_only_gpus_have(name)
     options, problem = CPU_CALLS[name]
     bench.assert_exact(on_cpu(**options), problem)
 

@@ -1,5 +1,6 @@
 """The options and a problem for each of PyTorch's calls."""
 
+import pytest
 from backends.problems import ROW, plain
 
 BF16 = {"dtype": "bf16"}
@@ -43,3 +44,8 @@ GPU_CALLS = _ANYWHERE | {
     "semi-structured": ({"call": "semi-structured"}, plain("fp16", m=64, two_of_four=True)),
     "medium": ({"float32_matmul_precision": "medium"}, plain()),
 }
+
+
+def skip_if_only_gpus_have(name):
+    if name in ("fp8-public", "fp8-rows", "fp8-rows-public") and pytest.importorskip("torch").__version__ < "2.12":
+        pytest.skip("this release of torch has that call only for GPUs")

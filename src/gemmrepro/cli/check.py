@@ -86,7 +86,7 @@ def check(
             if as_json:
                 _print_json(file, sides)
             else:
-                _print_text(sides, strict, is_first=number == 0)
+                _print_text(sides, strict, is_saved=bool(save_case), is_first=number == 0)
             statuses |= {_status(examined, strict) for examined in sides.values()}
             if save_case:
                 print(f"Wrote {_save(save_case, list(sides.values()), steps)}", file=sys.stderr)
@@ -96,8 +96,8 @@ def check(
     raise typer.Exit(min(statuses, key=_STATUSES.index))
 
 
-def _print_text(sides: dict[str, Examined], strict: bool, is_first: bool) -> None:
-    paragraphs = [f"{name}: {describe(examined, strict)}" for name, examined in sides.items()]
+def _print_text(sides: dict[str, Examined], strict: bool, is_saved: bool, is_first: bool) -> None:
+    paragraphs = [f"{name}: {describe(examined, strict, is_saved)}" for name, examined in sides.items()]
     if len(sides) > 1:
         paragraphs.insert(0, textwrap.fill(compare(sides), WIDTH, break_long_words=False, break_on_hyphens=False))
     if not is_first:

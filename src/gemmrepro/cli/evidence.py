@@ -1,5 +1,6 @@
 """`gemmrepro evidence`, and the workflow's stage of that name."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -66,5 +67,5 @@ def _ran(stored: StoredRun) -> bool:
 
 
 def _announce(target: Path, notes: list[str]) -> None:
-    size = target.stat().st_size / 1e6
-    print(f"Attach {target} ({size:.1f} MB), and paste {target.with_suffix('.md')}.", *notes, sep="\n  ")
+    megabytes = math.ceil(target.stat().st_size / 1e5) / 10  # rounded up, so that none is said to have 0.0
+    print(f"Attach {target} ({megabytes} MB), and paste {target.with_suffix('.md')}.", *notes, sep="\n  ")

@@ -1,5 +1,6 @@
 """A case's part of the report, with the reproducer that a reader can save from the page."""
 
+import shlex
 from collections.abc import Callable
 
 from gemmrepro.analysis.case_results import CaseResults
@@ -8,7 +9,7 @@ from gemmrepro.analysis.findings import Findings
 from gemmrepro.analysis.result import Result
 from gemmrepro.backends.base import is_secret
 from gemmrepro.evidence.reproducer.source import reproducer
-from gemmrepro.evidence.reproducer.trial import CannotReproduce
+from gemmrepro.evidence.reproducer.trial import CannotReproduce, Trial
 from gemmrepro.report.reproduction import Reproduction, SavedFile, WholeCase
 from gemmrepro.report.section import Section, section
 
@@ -32,4 +33,18 @@ def _saved_file(data: CaseResults) -> SavedFile:
     if any(is_secret(name) for sweep in sweeps for job in sweep.implementations for name in job.env):
         raise CannotReproduce("its command would show a variable of the case's `env` whose name looks like a secret's")
     made = reproducer(data)
-    return SavedFile(made.name, made.text, made.commands, is_of_a_pair=len(made.trial.jobs) == 2)
+    commands = made.commands
+    if any(data.case.programs[job.program].cutlass for job in made.trial.jobs):
+        commands = [*_fetching_cutlass(made.trial), *commands]
+    return SavedFile(made.name, made.text, commands, is_of_a_pair=len(made.trial.jobs) == 2)
+
+
+def _fetching_cutlass(trial: Trial) -> list[str]:
+    """Commands that get its headers from NVIDIA's package, in the release that ran if that is known."""
+    loaded = [library for row in trial.one_run for library in row["libraries"] or []]
+    pins = [f"=={library['version']}.*" for library in loaded if library["name"] == "cutlass"]
+    package = shlex.quote("nvidia-cutlass" + next(iter(pins), ""))
+    return [
+        f"python3 -m pip install --no-deps --target cutlass {package}",
+        "CUTLASS_PATH=cutlass/cutlass_library/source",
+    ]

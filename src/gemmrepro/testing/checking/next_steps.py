@@ -10,13 +10,16 @@ from gemmrepro.testing.checking.examine import Examined
 _MATMUL_FLAGS = "torch.backends.cuda.matmul"
 
 
-def next_steps(examined: Examined, strict: bool) -> list[str]:
+def next_steps(examined: Examined, strict: bool, is_saved: bool) -> list[str]:
     """Doubts about the tensors come first, since the verdict changes if one of them is right."""
     judgement = examined.judgement
     notes = [note(reason, examined.spelling) for reason in judgement.reasons if is_note(reason)]
     steps = [each.to_do for each in notes if each.to_do]
     if judgement.verdict == "defect":
-        steps += _about_a_defect(examined)
+        steps += _where_to_look(examined)
+        if not is_saved:
+            save_case = option("save_case", "DIR", examined.spelling)
+            steps.append(f"To report it, give {save_case}, which saves the product as a case that others can run.")
     if judgement.verdict == "reduced-precision":
         steps += _about_narrow_steps(examined, strict)
     if judgement.verdict == "inconclusive":
@@ -24,7 +27,7 @@ def next_steps(examined: Examined, strict: bool) -> list[str]:
     return steps
 
 
-def _about_a_defect(examined: Examined) -> list[str]:
+def _where_to_look(examined: Examined) -> list[str]:
     where, operands = examined.judgement.where, examined.operands
     rows, columns = examined.out.shape[-2:]
     k_ranges = where.get("k", [])
@@ -33,15 +36,11 @@ def _about_a_defect(examined: Examined) -> list[str]:
     whole = {"rows": [[0, rows - 1]], "columns": [[0, columns - 1]]}
     is_confined = any(where.get(axis, everything) != everything for axis, everything in whole.items())
 
-    steps = []
     if is_tail:
-        steps.append("Look at how the kernel handles the end of K.")
-    elif k_ranges:
-        steps.append("Look at how the kernel handles those k.")
-    elif is_confined:
-        steps.append("Look at how the kernel handles that part of the output.")
-    save_case = option("save_case", "DIR", examined.spelling)
-    return [*steps, f"To report it, give {save_case}, which saves the product as a case that others can run."]
+        return ["Look at how the kernel handles the end of K."]
+    if k_ranges:
+        return ["Look at how the kernel handles those k."]
+    return ["Look at how the kernel handles that part of the output."] if is_confined else []
 
 
 def _about_narrow_steps(examined: Examined, strict: bool) -> list[str]:

@@ -28,13 +28,13 @@ _BASES = {
 }
 
 
-def describe(examined: Examined, strict: bool = False) -> str:
-    """`strict` is as for `Examined.passes`."""
+def describe(examined: Examined, strict: bool = False, is_saved: bool = False) -> str:
+    """`strict` is as for `Examined.passes`. `is_saved` says that the user has asked for a case already."""
     judgement = examined.judgement
     answer = {
         "cause": _cause(examined),
         "where": places(judgement.where, _extents(examined)),
-        "to do": " ".join(next_steps(examined, strict)),
+        "to do": " ".join(next_steps(examined, strict, is_saved)),
     }
     evidence = {
         "product": _product(examined),
