@@ -29,9 +29,9 @@ class Answer:
         return self.kind == "bug" or self.other_bug is not None
 
     @property
-    def order(self) -> tuple[bool, int]:
-        """A key that sorts bugs first."""
-        return not self.has_bug, KINDS.index(self.kind)
+    def order(self) -> tuple[bool, int, bool]:
+        """A key that sorts bugs first, and those of real code before those of our rewrites."""
+        return not self.has_bug, KINDS.index(self.kind), any(each.code.author == "rewrite" for each in self.culprits)
 
 
 def answer(data: CaseResults, examples: list[Check], faults: list[Fault]) -> Answer:

@@ -14,7 +14,8 @@ _Tick = TypeVar("_Tick")
 _MOST_TICKS = 6
 _MOST_CATEGORIES = 12  # each gets a label of its own, and a phone has room for no more
 _LEAST_LOG_RANGE = 16  # the ratio of a sweep's ends, below which a logarithmic axis gains nothing
-_MOST_DECADES_SUBDIVIDED = 1.5  # over a wider range, ticks at 2 and 5 would crowd the powers of ten
+# By the decades that an axis spans at most. A short axis needs fine ticks, which would crowd a long one.
+_TICKS_IN_A_DECADE: dict[float, tuple[float, ...]] = {0.5: (1, 1.5, 2, 2.5, 3, 4, 5, 7), 1.5: (1, 2, 5), math.inf: (1,)}
 _MARGIN = 0.04  # of an axis's length, so that no mark is drawn on its frame
 
 
@@ -42,7 +43,7 @@ def log_scale(values: Iterable[float]) -> Scale:
     logs = [math.log10(value) for value in values if 0 < value < math.inf] or [0]
     low, high = min(logs), max(logs)
     decades = range(math.floor(low) - 1, math.ceil(high) + 2)
-    factors = (1, 2, 5) if high - low <= _MOST_DECADES_SUBDIVIDED else (1,)
+    factors = next(factors for widest, factors in _TICKS_IN_A_DECADE.items() if high - low <= widest)
     rounds = {power + math.log10(factor): _label(factor, power) for power in decades for factor in factors}
     first = max(position for position in rounds if position <= low)
     last = min(position for position in rounds if position >= high and position > first)
@@ -73,7 +74,7 @@ def index_ticks(size: int, most: int) -> dict[float, str]:
     return {float(index): f"{index:,}" for index in range(0, size, step)}
 
 
-def _label(factor: int, power: int) -> str:
+def _label(factor: float, power: int) -> str:
     return number(factor * 10.0**power) if -3 <= power <= 5 else f"{factor}e{power}"
 
 
