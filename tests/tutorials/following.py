@@ -66,4 +66,4 @@ def agrees(shown, printed):
 
 
 def _comparable(text):
-    return " ".join(_TIME.sub("TIME", text).split())
+    return _TIME.sub("TIME", " ".join(text.split()))

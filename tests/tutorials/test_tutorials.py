@@ -55,6 +55,7 @@ def test_a_tutorial_has_no_block_that_is_never_run(page):
         ("first\n...\nlast\n", "first\nsecond\nthird\nlast\n", True),
         ("first\nlast\n", "first\nsecond\nlast\n", False),
         ("mean error 0.0277\n", "mean error 0.0276\n", False),
+        ("takes 3\n  times as long\n", "takes 2.9 times as long\n", True),
         ("6 slices\n", "7 slices\n", False),
         ("", "a warning\n", False),
     ],
