@@ -8,7 +8,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from gemmrepro.cli import _app
+from gemmrepro.cli.commands import app_for
 from gemmrepro.errors import InputError
 
 KERNELS = """
@@ -49,7 +49,7 @@ def project(folder, case=CASE, name="tail"):
 def gemmrepro(*arguments, typed=None):
     """The exit status and the output. Any exception but the one that users are meant to see is raised."""
     arguments = list(map(str, arguments))
-    result = CliRunner().invoke(_app(arguments), arguments, input=typed)
+    result = CliRunner().invoke(app_for(arguments), arguments, input=typed)
     if isinstance(result.exception, InputError | OSError):
         return 2, result.output + str(result.exception)
     if not isinstance(result.exception, SystemExit | None):

@@ -66,6 +66,12 @@ def test_assert_correct_needs_only_numpy_and_ml_dtypes(tmp_path):
     assert "8 of the 64 terms are missing" in printed and "No case was written" in printed
 
 
+def test_the_command_says_what_a_light_install_lacks(tmp_path):
+    program = "import sys; from gemmrepro.cli import main; sys.stderr = sys.stdout; sys.exit = print; main()"
+    printed = run_with_only(["numpy", "ml_dtypes"], program, tmp_path)
+    assert printed.startswith("gemmrepro: this command needs the package typer") and printed.endswith("`--no-deps` 2")
+
+
 @pytest.mark.slow
 def test_hunt_capture_and_compare_need_only_torch_as_well(tmp_path):
     assert "wrong where K > 32" in run_with_only(["numpy", "ml_dtypes", "torch"], WITH_TORCH, tmp_path)

@@ -7,7 +7,7 @@ import pytest
 import typer
 from recorded_rows import CASES, recorded_rows
 
-from gemmrepro.cli import _app
+from gemmrepro.cli.commands import app_for
 from gemmrepro.results.schema import COMPARISONS, RESULTS, table, write_tables
 from gemmrepro.simulation.plan import parse
 from gemmrepro.toolkits.config import load_config
@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", ROOT / "config/README.md", *sorted(ROOT.glob("docs/
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_commands_and_options_exist(page):
-    text, commands = page.read_text(), typer.main.get_command(_app([])).commands
+    text, commands = page.read_text(), typer.main.get_command(app_for([])).commands
     links = re.findall(r"\]\((?!https://)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
     for path, anchor in re.findall(r"\]\((?!https://)([^)#]*)#([^)]+)", text):

@@ -1,95 +1,18 @@
-"""The command line. A command's module is imported only when it is called, which keeps `check` quick to start."""
+"""The command line."""
 
 import io
 import sys
 import traceback
-from importlib import import_module
-from typing import Annotated
-
-import typer
 
 from gemmrepro.cli.status import Exit
-from gemmrepro.errors import InputError
-
-# Command: module. The module has a function of the command's name, with `_` for `-` and after a Python keyword.
-COMMANDS = {
-    "check": "check",
-    "replay": "replay",
-    "init": "init",
-    "doctor": "doctor",
-    "lock": "lock",
-    "validate": "cases",
-    "run": "run",
-    "hunt": "hunt",
-    "probe": "probe",
-    "shrink": "shrink",
-    "evidence": "evidence",
-    "verify": "bundles",
-    "rerun": "bundles",
-    "pack": "offline",
-    "import": "offline",
-    "diff": "diff",
-    "bisect": "bisect",
-}
-
-# What the workflow's rules call. These are hidden, and no part of the public interface.
-STAGES = {
-    "make-jobs": "run_stages",
-    "compile-jobs": "run_stages",
-    "run-jobs": "run_stages",
-    "run-models": "run_stages",
-    "judge-runs": "result_stages",
-    "collect-tables": "result_stages",
-    "record-runs": "result_stages",
-    "make-evidence": "evidence",
-    "render-report": "report_stages",
-    "hunt-stock": "hunt_stages",
-    "repeat-faults": "hunt_stages",
-    "render-hunts": "hunt_stages",
-    "toolkit-folder": "toolkit_stages",
-    "toolkit-image": "toolkit_stages",
-}
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version  # slow to import, and no other command needs it
-
-        print(f"gemmrepro {version('gemmrepro')}")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version, and exit.")
-    ] = False,
-) -> None:
-    """Reproduce, judge and explain GPU matrix products that differ."""
-
-
-def _commands_needed(arguments: list[str]) -> list[str]:
-    """The one that is called. The help lists them all, and --version needs none."""
-    if arguments[:1] == ["--version"]:
-        return []
-    return arguments[:1] if arguments and arguments[0] in COMMANDS | STAGES else list(COMMANDS)
-
-
-def _app(arguments: list[str]) -> typer.Typer:
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback()(_options)
-    modules = COMMANDS | STAGES
-    for name in _commands_needed(arguments):
-        module = import_module(f"gemmrepro.cli.{modules[name]}")
-        function = "import_" if name == "import" else name.replace("-", "_")
-        app.command(name, hidden=name in STAGES)(getattr(module, function))
-    return app
+from gemmrepro.errors import InputError, missing_dependency
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a title need not fit the terminal's encoding
     try:
-        _app(sys.argv[1:])(prog_name="gemmrepro")
+        _run(sys.argv[1:])
     except (InputError, OSError) as error:
         print(f"gemmrepro: {error}", file=sys.stderr)
         sys.exit(Exit.BAD_INPUT)
@@ -97,3 +20,13 @@ def main() -> None:
         traceback.print_exc()
         print("gemmrepro: this is a fault in gemmrepro, not a finding. Please report it.", file=sys.stderr)
         sys.exit(Exit.OUR_FAULT)
+
+
+def _run(arguments: list[str]) -> None:
+    try:
+        from gemmrepro.cli.commands import app_for  # here, since a light install has the command but not its packages
+
+        app = app_for(arguments)
+    except ModuleNotFoundError as error:
+        raise missing_dependency("this command", error) from None
+    app(prog_name="gemmrepro")
