@@ -60,6 +60,11 @@ class Check:
         return any(side.wrong or side.crashed for side in self.sides)
 
     @property
+    def all_healthy(self) -> bool:
+        """Whether every side has a verdict, and none is wrong."""
+        return all(side.verdict in _DECIDED and not side.wrong for side in self.sides)
+
+    @property
     def is_intermittent(self) -> bool:
         return 0 < self.faulty_repeats < self.repeats
 
@@ -158,9 +163,14 @@ def _whether_they_differ(
     }
 
 
+def of_tickets_call(checks: pd.DataFrame) -> pd.Series:
+    """Which checks lie at one of the ticket's own points, with nothing forced."""
+    return (checks["observation"] >= 0) & ~checks["forced"]
+
+
 def status_ranks(checks: pd.DataFrame) -> pd.Series:
     """Each check's place in STATUSES. Only the ticket's own points, with nothing forced, can speak against it."""
-    is_tickets_own = (checks["observation"] >= 0) & ~checks["forced"]
+    is_tickets_own = of_tickets_call(checks)
     first_that_holds: dict[Status, pd.Series] = {
         "reproduced-forced": checks["shows"] & checks["forced"],
         "reproduced": checks["shows"] & is_tickets_own,

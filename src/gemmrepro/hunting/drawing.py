@@ -86,9 +86,9 @@ def draw_ordinary(space: Space, random: Random, turn: int, is_small: bool) -> Ca
         call = call.having(**{name: space.nearest(name, (call[name] - 1) % _JUDGED_LINES + 1) for name in ("m", "n")})
     k = min(call.k, _LONGEST_ORDINARY_K)
     if turn % 2 == 0:
-        k = round_up(
-            random.randint(*_KS_FOR_ORDINARY_DATA[turn // 2 % len(_KS_FOR_ORDINARY_DATA)]), math.gcd(call.k, 16)
-        )
+        shortest, longest = _KS_FOR_ORDINARY_DATA[turn // 2 % len(_KS_FOR_ORDINARY_DATA)]
+        alignment = math.gcd(call.k, 16)  # that of the drawn K, which the kernel may need
+        k = round_up(random.randint(shortest, longest), alignment)
     longer = "m" if call.m > call.n else "n"
     size = call[longer] * math.ceil(FEW_FOR_STATISTICS / (call.m * call.n))
     return call.having(exact=False, k=space.nearest("k", k), **{longer: space.nearest(longer, size)})

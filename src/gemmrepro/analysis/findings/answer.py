@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import pandas as pd
 
 from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.analysis.checks import Check
+from gemmrepro.analysis.checks import Check, of_tickets_call
 from gemmrepro.analysis.environments import Environment
 from gemmrepro.analysis.findings.faults import Fault
 from gemmrepro.analysis.result import Result
@@ -52,7 +52,7 @@ def _where_it_is_right(data: CaseResults, fault: Fault) -> list[Environment]:
 
 def gravest(data: CaseResults, examples: list[Check], among: pd.DataFrame) -> Check | None:
     """One of the examples, unless an output of the ticket's own call has no verdict. That could be the bug."""
-    unjudged = among[(among["observation"] >= 0) & ~among["forced"] & among["unjudged"]]
+    unjudged = among[of_tickets_call(among) & among["unjudged"]]
     if not unjudged.empty:
         examples = [*examples, data.best(unjudged)]
     return min(examples, key=lambda check: KINDS.index(kind_of(data, check)), default=None)
@@ -64,7 +64,7 @@ def kind_of(data: CaseResults, check: Check) -> Kind:
     if culprits(data, check):
         return "bug"
     # A side that is wrong here is a model, which proves nothing.
-    if check.shows is None or any(side.wrong or side.verdict in (None, "inconclusive") for side in check.sides):
+    if check.shows is None or not check.all_healthy:
         return "undecided"
     if any(side.is_unpromised for side in check.sides):
         return "unpromised"

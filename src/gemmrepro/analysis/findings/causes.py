@@ -75,7 +75,7 @@ def _explanation(check: Check, faults: list[Fault]) -> Explanation:
 
 
 def _by_accuracy(check: Check) -> tuple[Result, Result] | None:
-    if len(check.sides) == 1 or any(side.wrong or side.verdict in (None, "inconclusive") for side in check.sides):
+    if len(check.sides) == 1 or not check.all_healthy:
         return None
     better, worse = sorted(check.sides, key=lambda side: side.mean_error or 0)
     is_padded = worse.padding is not None or better.padding is not None
