@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gemmrepro.api import assert_correct, batch_invariance, capture, check, compare, hunt, replay
+    from gemmrepro.api import assert_correct, batch_invariance, capture, check, compare, replay
+    from gemmrepro.hunting.api import hunt
 
 __all__ = ["assert_correct", "batch_invariance", "capture", "check", "compare", "hunt", "replay"]
 
@@ -13,4 +14,5 @@ def __getattr__(name: str) -> Any:
     """Imported on first use, since the runner shares this package and has only NumPy and ml_dtypes beside it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("gemmrepro.api"), name)
+    module = "gemmrepro.hunting.api" if name == "hunt" else "gemmrepro.api"
+    return getattr(import_module(module), name)

@@ -23,7 +23,6 @@ from gemmrepro.testing.checking.replaying import replay_given
 from gemmrepro.testing.checking.wording import describe
 
 if TYPE_CHECKING:
-    from gemmrepro.hunting.found import Found
     from gemmrepro.testing.capturing.comparing.difference import Difference
     from gemmrepro.testing.capturing.comparing.runs import Source
     from gemmrepro.testing.capturing.invariance import Invariance
@@ -146,44 +145,6 @@ def batch_invariance(
     return find_invariance(lambda a, b, **others: _call(kernel, a, b, others), given, sizes)
 
 
-def hunt(
-    kernel: Callable[..., Any],
-    *,
-    dtype: Any = "fp16",
-    seconds: float | None = None,
-    calls: int | None = None,
-    seed: int = 0,
-    device: Any = None,
-    allow: str | Iterable[str] | None = None,
-    only: dict[str, Any] | None = None,
-    progress: bool = True,
-    save_case: str | Path | None = None,
-    **keywords: Any,
-) -> "Found":
-    """Search for calls that `kernel(a, b)` gets wrong, and give each fault's rule and its smallest shape.
-
-    The kernel gets torch tensors on `device`, which by default is the GPU if there is one. With `bias=True` it also
-    gets `bias=`, and likewise for the other operands. docs/hunting.md lists the `keywords` that narrow or widen the
-    search. It ends after `seconds` or `calls`, and after 30 seconds if neither is given. `only` repeats a fault's call.
-    Each fault is written as a case in the folder `save_case`.
-    """
-    from gemmrepro.hunting.function import hunt_function  # imports torch
-
-    return hunt_function(
-        kernel,
-        {"dtype": dtype, **keywords},
-        seconds=seconds,
-        calls=calls,
-        seed=seed,
-        device=device,
-        allow=None if allow is None else read_allow(allow),
-        only=only,
-        progress=progress,
-        save_case=save_case,
-        write_case=_save_fault,
-    )
-
-
 def _case_writers() -> ModuleType:
     """Imported only when a case is written: the case model is slow to import, and a light install cannot import it."""
     try:
@@ -195,10 +156,6 @@ def _case_writers() -> ModuleType:
 
 def _save_draft(*arguments: Any) -> Path:
     return Path(_case_writers().save_draft(*arguments))
-
-
-def _save_fault(*arguments: Any) -> Path:
-    return Path(_case_writers().save_fault(*arguments))
 
 
 def _examine(
