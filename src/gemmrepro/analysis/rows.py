@@ -12,6 +12,7 @@ from gemmrepro.results.runs import MODELLED, StoredRun
 from gemmrepro.results.schema import Row
 from gemmrepro.runner.jobs import Implementation, JobList, Point, Series
 from gemmrepro.runner.judging import Key
+from gemmrepro.runner.machine import LIBCUDA
 from gemmrepro.runner.records import Output, PointRecord, Result
 
 EXACT = "exact product"  # the right side of a comparison, where the symptom names one implementation
@@ -60,6 +61,7 @@ def _job(case: Case, series: Series, job: Implementation, stored: StoredRun) -> 
         "backend": job.backend,
         "settings": json.dumps(settings),
         "note": job.note,
+        "ptx": bool(settings.get("ptx")),
         "dtype": series.problem.dtype,
         "b_dtype": series.problem.format_of("b"),
         "out_dtype": series.problem.out_dtype,
@@ -73,6 +75,7 @@ def _result(job: Implementation, result: Result, stored: StoredRun) -> Row:
     machine, ran = stored.run.header.machine, result.status in ("ok", "failed")
     worker = stored.run.header.workers.get(job.name, {}) if ran else {}
     on_gpu = result.device in ("gpu", "")
+    libraries = {name: facts for name, facts in worker.get("libraries", {}).items() if name != LIBCUDA}
     return {
         "status": result.status,
         "reason": result.reason,
@@ -81,15 +84,24 @@ def _result(job: Implementation, result: Result, stored: StoredRun) -> Row:
         "origin": None if not ran else "modelled" if job.backend == "model" else "measured",
         "device": result.device or None,
         "gpu": machine.get("gpu") if on_gpu else job.options.get("gpu") or None,
-        "driver": machine.get("driver") if on_gpu else None,
+        "driver": _driver(worker, machine) if on_gpu else None,
+        "kernel_driver": machine.get("driver") if on_gpu else None,
+        "mps": _json(worker.get("mps")) if on_gpu else None,
         "container": worker.get("container"),
-        "libraries": [{"name": name} | facts for name, facts in worker.get("libraries", {}).items()],
+        "libraries": [{"name": name} | facts for name, facts in libraries.items()],
         "kernels": result.kernels,
         "algorithm": _json(result.algorithm),
         "split_k": result.algorithm.get("split_k"),
         "reduction": result.algorithm.get("reduction"),
         "time_ms": result.time_ms,
     }
+
+
+def _driver(worker: dict[str, Any], machine: dict[str, Any]) -> str | None:
+    """The release of the libcuda that the worker loaded. None if no worker lived to say."""
+    if LIBCUDA not in machine:  # a run from before workers were asked, which has only the kernel's module
+        return machine.get("driver")
+    return worker.get("libraries", {}).get(LIBCUDA, {}).get("version") or None
 
 
 def _verdict(job: Implementation, result: Result, output: Output, judgements: dict[Key, Judgement]) -> Row:

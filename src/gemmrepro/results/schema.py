@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from gemmrepro import atomic
 from gemmrepro.errors import InputError, require_version
 
-VERSION = 2
+VERSION = 3
 
 Row = dict[str, Any]
 
@@ -55,6 +55,9 @@ RESULTS = _schema(
         "device": _TEXT,
         "gpu": _TEXT,
         "driver": _TEXT,
+        "kernel_driver": _TEXT,
+        "ptx": _FLAG,
+        "mps": _TEXT,
         "container": _TEXT,
         "libraries": pa.list_(_LIBRARY),
         "kernels": pa.list_(_TEXT),
@@ -125,7 +128,10 @@ def read_table(source: Path | BinaryIO, schema: pa.Schema) -> pa.Table:
         found = {key.decode(): value.decode() for key, value in (data.schema.metadata or {}).items()}
         if found.get("table") != wanted:
             raise InputError(f"{source}: not a {wanted}.parquet that gemmrepro wrote")
-        require_version(source, found.get("schema_version"), "1", str(VERSION))
+        require_version(source, found.get("schema_version"), "1", "2", str(VERSION))
+        if found["schema_version"] in ("1", "2") and "driver" in data.column_names:
+            # These knew only the release of the kernel's module, and called that the driver.
+            data = data.append_column("kernel_driver", data["driver"])
         columns = [data[f.name] if f.name in data.column_names else pa.nulls(len(data), f.type) for f in schema]
         return pa.Table.from_arrays(columns, schema=schema)
     except (pa.ArrowException, UnicodeDecodeError) as error:

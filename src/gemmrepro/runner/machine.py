@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 
 TIMEOUT_S = 60
+LIBCUDA = "libcuda"  # the name of the driver's library among those that a worker has loaded
 # The oldest driver for each major version, from "CUDA Minor Version Compatibility" in NVIDIA's release notes.
 FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 
