@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from gemmrepro.errors import InputError
+from gemmrepro.hunting.allocations import Allocations
 from gemmrepro.hunting.calls import Call, Result
-from gemmrepro.hunting.guards import Allocations, Guarded, huge_memory
+from gemmrepro.hunting.guards import Guarded, huge_memory
 from gemmrepro.hunting.inputs import operands_of
 from gemmrepro.hunting.layouts import LAID_OUT
 from gemmrepro.hunting.reference import Reference
@@ -64,7 +65,7 @@ class InProcess:
         result = partial(Result, kernel=_named(allocations.functions))
         if tuple(out.shape) != call.shape_of("out"):
             return result("misshapen", message=f"The output's shape is {tuple(out.shape)}, not {call.shape_of('out')}.")
-        checks = [*(check for each in guarded.values() for check in each.checks()), *allocations.checks()]
+        checks = [*(check for each in guarded.values() for check in each.damage()), *allocations.damage()]
         flags = [reference.passes(out.detach().to(self.device)), *(flag for flag, _ in checks)]
         passes, *are_damaged = torch.stack(flags).tolist()
         damage = next(compress((message for _, message in checks), are_damaged), "")
