@@ -20,7 +20,7 @@ from gemmrepro.judge.thresholds import RARE, SOME_TILES, STANDS_OUT
 from gemmrepro.operation.floats import widen
 from gemmrepro.operation.formats import Array
 from gemmrepro.simulation.replay import replay_piece
-from gemmrepro.simulation.steps import Narrow, covered_by
+from gemmrepro.simulation.steps import Narrow
 
 
 def weigh(seen: Inspection) -> Finding:
@@ -46,8 +46,6 @@ def weigh(seen: Inspection) -> Finding:
     if explanations := seen.explanations(seen.kernels.common) or _explanations_of_a_part(seen):
         return _explained(seen, explanations)
     by_rare_kernels = seen.explanations(seen.kernels.rare)
-    if allowed := [steps for steps in by_rare_kernels if covered_by(seen.allow) >= set(steps)]:
-        return _explained(seen, allowed)
     if by_rare_kernels:
         only_rare = reason("rare-kernel", explanations=by_rare_kernels, format=window.format)
         return Finding("inconclusive", "statistics", [only_rare], by_rare_kernels)

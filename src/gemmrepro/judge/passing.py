@@ -1,6 +1,11 @@
 """The one rule for what passes. Checks, hunts, captures, cases and shrinking all ask it."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Literal
+
+from gemmrepro.judge.judgement import Judgement, Reason
+from gemmrepro.judge.wording import worded
 
 Decision = Literal["pass", "fail", "undecided"]
 
@@ -15,3 +20,17 @@ def decide(verdict: str | None, permitted: bool | None) -> Decision:
     if verdict == "reduced-precision":
         return "fail" if permitted is False else "pass"
     return "fail" if verdict == "defect" else "undecided"
+
+
+def held_to(judgement: Judgement, allow: Collection[str] | None) -> Judgement:
+    """The judgement of a call that allows these narrow steps, from one that was made with nothing promised.
+
+    An error that only an unusual kernel explains is inconclusive until there is a promise. Then it is kept or broken.
+    """
+    if allow is not None and judgement.verdict == "inconclusive" and judgement.explanations:
+        reasons = [
+            Reason("like-legal", each.fields) if each.code == "rare-kernel" else each for each in judgement.reasons
+        ]
+        settled = worded(replace(judgement, verdict="reduced-precision"), reasons)
+        judgement = replace(settled, coverage=judgement.coverage)
+    return replace(judgement, permitted=judgement.permitted_by(allow))

@@ -26,6 +26,7 @@ from gemmrepro.judge.groups import judge_groups
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.integers import weigh_integers
 from gemmrepro.judge.judgement import Element, Errors, Judgement, Tolerance, reason
+from gemmrepro.judge.passing import held_to
 from gemmrepro.judge.survey import Survey, survey
 from gemmrepro.judge.tolerance import tolerance
 from gemmrepro.judge.wording import worded
@@ -57,7 +58,10 @@ def judge(
     require_output_shape(operands, out)
     with np.errstate(all="ignore"):
         judgement = _judge_any(operands, out, search, hints, made_by=made_by, allow=allow or (), surveyed=surveyed)
-    return replace(judgement, permitted=None if allow is None else bool(judgement.permitted_by(allow)))
+    if allow is None:
+        return judgement
+    judgement = held_to(judgement, allow)
+    return replace(judgement, permitted=bool(judgement.permitted))
 
 
 def _judge_any(

@@ -29,6 +29,9 @@ _STEPS = {
     "split-inputs": "splits its fp32 inputs into narrower pieces",
     "dequantised": "rounds dequantised values to 16 bits",
     "truncation": "cuts the result toward zero",
+    "stochastic": "rounds the result up or down at random",
+    "subnormals": "flushes subnormal numbers to zero",
+    "scalars": "rounds alpha or beta to {format}",
     "cast-inputs": "casts its inputs to 16 bits",
     "quantised-inputs": "quantises its inputs to 8 bits",
 }

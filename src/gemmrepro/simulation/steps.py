@@ -15,6 +15,9 @@ Narrow = Literal[
     "split-inputs",
     "dequantised",
     "truncation",
+    "stochastic",
+    "subnormals",
+    "scalars",
     "cast-inputs",
     "quantised-inputs",
 ]
@@ -25,7 +28,7 @@ ONLY_IF_ALLOWED: tuple[Narrow, ...] = ("cast-inputs", "quantised-inputs")
 
 _COVERS: dict[str, tuple[Narrow, ...]] = {
     # An accumulator in the output's format rounds all along, so also wherever these would.
-    "accumulator": ("partials", "bias", "products"),
+    "accumulator": ("partials", "bias", "products", "scalars"),
     # Pieces keep more of an input than one rounding does, and TF32 keeps at least as much as 16 bits.
     "tf32": ("split-inputs",),
     "cast-inputs": ("tf32", "split-inputs"),
