@@ -1,6 +1,5 @@
 import json
 import struct
-import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,8 @@ from gemmrepro.errors import InputError
 from gemmrepro.operation import containers, mapping
 from gemmrepro.operation.files import load_tensor, load_tensors, save_tensors
 from gemmrepro.operation.formats import FORMATS
+from gemmrepro.operation.operands import Operands
+from gemmrepro.operation.product import Product
 from gemmrepro.operation.pytorch import to_array
 
 VALUES = np.arange(6).reshape(2, 3)
@@ -135,10 +136,18 @@ def test_a_large_file_does_not_stay_in_memory(tmp_path, monkeypatch):
         return int(Path("/proc/self/statm").read_text().split()[2])
 
     monkeypatch.setattr(mapping, "RESIDENT_LIMIT", 2**20)
-    save_tensors(tmp_path / "x.npy", {"x": np.ones(2**22)})
-    tensor, before, deadline = load_tensor(tmp_path / "x.npy"), resident(), time.monotonic() + 30
-    assert tensor.sum() == 2**22
-    while resident() - before > 4000:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    assert tensor.sum() == 2**22
+    save_tensors(tmp_path / "x.npy", {"x": np.ones((2**12, 2**10))})
+    out, before = load_tensor(tmp_path / "x.npy"), resident()
+    product = Product.of(Operands(np.ones((2**12, 1)), np.ones((1, 2**10))), out)
+    assert sum(product.take(tile).tensors["out"].sum() for tile in product.tiles()) == 2**22
+    assert resident() - before <= 4000
+    assert out.sum() == 2**22
+
+
+def test_changes_to_a_users_own_mapped_array_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "RESIDENT_LIMIT", 0)
+    np.save(tmp_path / "x.npy", np.zeros(2**12))
+    changed = np.load(tmp_path / "x.npy", mmap_mode="c")
+    changed += 1
+    mapping.release_pages(changed)
+    assert changed.all()

@@ -14,6 +14,7 @@ from gemmrepro.operation.blocks import block_of, per_line
 from gemmrepro.operation.floats import widen
 from gemmrepro.operation.formats import Array, is_integer, name_of
 from gemmrepro.operation.groups import output_shape
+from gemmrepro.operation.mapping import release_pages
 from gemmrepro.operation.operands import OPERANDS, SIDES, Operands, Side, companions, shaped_like, spell_shape
 
 # These two bound the working memory: elements of a tile's output, and of each of its factors.
@@ -145,6 +146,7 @@ class Product:
         leading = np.unravel_index(numbers, self.batch_shape) if self.batch_shape else ()
         pieces = {}
         for name, tensor in self.tensors.items():
+            release_pages(tensor)  # those of the pieces before
             like = shaped_like(name)
             rows = _ALL if like == "b" or tensor.shape[-2] == 1 else region.rows
             columns = region.columns if like == "out" else self._sum_columns(region.columns)

@@ -1,7 +1,6 @@
 """PyTorch's tensors and files as arrays. torch is imported only to read a file."""
 
 import pickle
-import pickletools
 import sys
 import warnings
 import zipfile
@@ -18,8 +17,10 @@ from gemmrepro.operation.formats import FORMATS, Array, canonical
 from gemmrepro.operation.mapping import check_size
 from gemmrepro.operation.packing.bits import fp4_pairs
 
-# Before PyTorch 1.6 a file began with a magic number, a version, the system, the object and its storages' keys.
-_OLD_FORMAT_PICKLES = 5
+_REFUSED = (
+    "holds something other than tensors, or was saved with pickle protocol 4 or later, and PyTorch cannot load that "
+    "safely; use torch.save({'a': a, 'b': b, 'out': out}, file)"
+)
 
 # Where tensors are judged in place. A device needs fp64 for that.
 DEVICES = ("cuda",)
@@ -93,7 +94,8 @@ def read(path: Path) -> Contents:
         with warnings.catch_warnings(action="ignore"):  # of the pickle protocol, which the error explains
             saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError:
-        raise _refusal(path, mapped) from None
+        # An archive that is cut short is no archive, but a file from before PyTorch 1.6 shows no such sign.
+        raise InputError(_REFUSED if mapped else f"is cut short or damaged, or it {_REFUSED}") from None
     except (OSError, AssertionError, AttributeError) as error:  # how torch meets a cut or damaged file
         raise EOFError(str(error)) from None
     tensors = Contents()
@@ -103,27 +105,6 @@ def read(path: Path) -> Contents:
         except InputError as error:
             tensors.unreadable[name or path.stem] = str(error)
     return tensors
-
-
-def _refusal(path: Path, is_archive: bool) -> InputError:
-    """Why torch's safe loader refused a file. Listing a pickle's instructions runs none, and raises on damage."""
-    if is_archive:
-        with zipfile.ZipFile(path) as archive:
-            pickles = [archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")]
-        instructions = [each for data in pickles for each in pickletools.genops(data)]
-    else:
-        with path.open("rb") as file:
-            instructions = [each for _ in range(_OLD_FORMAT_PICKLES) for each in pickletools.genops(file)]
-    protocol = next((argument for code, argument, _ in instructions if code.name == "PROTO"), "0 or 1")
-    if protocol not in (2, 3):
-        return InputError(
-            f"was saved with pickle protocol {protocol}, which PyTorch cannot load safely; "
-            "save it again without `pickle_protocol`"
-        )
-    return InputError(
-        "holds something other than tensors, and loading that could run code; "
-        "use torch.save({'a': a, 'b': b, 'out': out}, file)"
-    )
 
 
 def _flatten(value: Any, name: str, leaves: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
