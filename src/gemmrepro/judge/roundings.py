@@ -4,6 +4,7 @@ Their effect on each element can be worked out, so the error either follows it o
 error is inside the bound for fp32, and it keeps TF32 from excusing an error that merely has the same size.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,22 +16,29 @@ from gemmrepro.judge.thresholds import ENOUGH, LEAST_SLOPE, REFUTED
 from gemmrepro.operation.floats import finite_part
 from gemmrepro.operation.formats import Array
 from gemmrepro.simulation.description import narrow_steps
-from gemmrepro.simulation.feeding import fed_pairs, input_roundings
+from gemmrepro.simulation.feeding import fed_pairs, input_roundings, is_quantised
 from gemmrepro.simulation.plan import HALF_FORMATS, Cut, Fields, Plan
 from gemmrepro.simulation.replay import objection, replay_unstored
 from gemmrepro.simulation.steps import Narrow
 
 # fp16 has TF32's precision and differs only in range, so a cast must fit this many times better to be named.
 _CAST_MARGIN = 2
+# The noise of rounded products can make the second closest way of dequantising look the closest.
+_CLOSEST_WAYS = 2
 
 
 class Rounding(NamedTuple):
-    step: Narrow
+    steps: list[Narrow]  # one, or two for a kernel that rounds dequantised values and then their products
     plan: Plan  # a kernel that rounds this way
     fields: Fields  # the words of the plan that say so
     effect: Array  # on each element
     slope: Slope  # of the output's error on that effect
     misfit: float  # what is left of the error without that effect
+
+    @property
+    def step(self) -> Narrow:
+        """The step under which its kernels are listed."""
+        return self.steps[0]
 
     @property
     def is_shown(self) -> bool:
@@ -45,16 +53,23 @@ def find_roundings(residual: Residual) -> list[Rounding]:
     """Each one that the formats permit, that changes something, and that the error does not rule out."""
     evidence = Evidence.of(residual)
     seen = evidence.beyond_trend(evidence.shift)
-    found = []
-    for fields in input_roundings(residual.piece) + _product_roundings(residual):
-        plan = _plan_with(fields, residual)
-        steps = narrow_steps(plan, residual.piece)
-        effect = _effect(plan, residual) if steps else np.zeros(1)
-        if effect.any():
-            pattern = evidence.beyond_trend(effect)
-            misfit = float(np.abs(seen - pattern).sum())
-            fitted = slope(seen, pattern) if evidence.freedom >= ENOUGH else Slope(0, np.inf, np.inf)
-            found.append(Rounding(steps[0], plan, fields, effect, fitted, misfit))
+
+    def fitted(options: list[Fields]) -> Iterator[Rounding]:
+        for fields in options:
+            plan = _plan_with(fields, residual)
+            steps = narrow_steps(plan, residual.piece)
+            effect = _effect(plan, residual) if steps else np.zeros(1)
+            if effect.any():
+                pattern = evidence.beyond_trend(effect)
+                misfit = float(np.abs(seen - pattern).sum())
+                fit = slope(seen, pattern) if evidence.freedom >= ENOUGH else Slope(0, np.inf, np.inf)
+                yield Rounding(steps if plan.products else steps[:1], plan, fields, effect, fit, misfit)
+
+    found = list(fitted(input_roundings(residual.piece) + _product_roundings(residual)))
+    # Two roundings are louder than either, so they count only where the error follows them better than any one.
+    closest = min((rounding.misfit for rounding in found), default=np.inf)
+    pairs = fitted(_dequantised_products(residual, found))
+    found += [pair for pair in pairs if pair.is_shown and pair.misfit < closest]
     return [rounding for rounding in found if not rounding.is_refuted]
 
 
@@ -72,6 +87,21 @@ def _product_roundings(residual: Residual) -> list[Fields]:
     return [{"products": name}] if name in HALF_FORMATS and piece.format("b") == name else []
 
 
+def _dequantised_products(residual: Residual, alone: list[Rounding]) -> list[Fields]:
+    """Kernels for one row dequantise a weight to the format of `a`, and multiply the two in that format.
+
+    Rounding the products is slow to simulate, so it is tried with only the closest ways of dequantising.
+    """
+    piece = residual.piece
+    name = piece.format("a")
+    if name not in HALF_FORMATS or is_quantised(piece, "a") or not is_quantised(piece, "b"):
+        return []
+    ways = [rounding for rounding in alone if "dequantise" in rounding.fields and not rounding.is_refuted]
+    closest = [rounding.fields for rounding in sorted(ways, key=lambda rounding: rounding.misfit)[:_CLOSEST_WAYS]]
+    # There is none if dequantising is exact, as it is for MXFP4.
+    return [fields | {"products": name} for fields in closest or [{"dequantise": name}]]
+
+
 def _plan_with(fields: Fields, residual: Residual) -> Plan:
     piece = residual.piece
     on_tensor_cores = replace(Plan(step="hopper", out=residual.format), **fields)
@@ -83,8 +113,13 @@ def _plan_with(fields: Fields, residual: Residual) -> Plan:
 
 
 def _effect(plan: Plan, residual: Residual) -> Array:
-    if plan.products:
-        with_it, without = (replay_unstored(residual.piece, each) for each in (plan, replace(plan, products="")))
-        return finite_part(with_it.astype(np.float64) - without)
+    if not plan.products:
+        return _effect_of_inputs(plan, residual)
+    with_it, without = (replay_unstored(residual.piece, each) for each in (plan, replace(plan, products="")))
+    of_products = finite_part(with_it.astype(np.float64) - without)
+    return of_products + _effect_of_inputs(plan, residual) if plan.dequantise else of_products
+
+
+def _effect_of_inputs(plan: Plan, residual: Residual) -> Array:
     sums = sum(a @ b for a, b in fed_pairs(residual.piece, plan))
     return residual.effect(finite_part(residual.terms.gain * (sums - residual.sums)))

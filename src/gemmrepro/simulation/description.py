@@ -24,6 +24,8 @@ _DEQUANTISED = {
     "scale": ", with the scale itself rounded first",
     "zero": ", with the scaled zero point rounded first",
     "terms": ", with the scaled code and the scaled zero point each rounded first",
+    "code": ", with the code's own value rounded first",
+    "factors": ", with the code's own value and the scale each rounded first",
 }
 _SCALED = {"a-first": "multiplies by a's scale before b's", "b-first": "multiplies by b's scale before a's"}
 
@@ -57,9 +59,9 @@ def _casting_rounds(plan: Plan, piece: Product) -> bool:
 
 
 def _dequantising_rounds(plan: Plan, piece: Product) -> bool:
-    """Whether dequantising changes any value. It changes none of an MX or NVFP4 format, which all fit in bf16."""
+    """Whether dequantising changes any value. MX values all fit in bf16, as NVFP4's do without their global scale."""
     exact = Plan(step="fma", dequantise="fp64", out=plan.out)
-    rounded = replace(exact, dequantise=plan.dequantise, rounding=plan.rounding)
+    rounded = replace(exact, dequantise=plan.dequantise, rounding=plan.rounding, alpha=plan.alpha)
 
     def rounds(part: Product) -> bool:
         (exact_pair,), (rounded_pair,) = fed_pairs(part, exact), fed_pairs(part, rounded)
@@ -79,6 +81,8 @@ def describe(plan: Plan, k: int) -> str:
 
 def _inputs(plan: Plan) -> list[str]:
     sentences = []
+    if plan.alpha == "scale":
+        sentences.append("The scales of b are first multiplied by alpha, the global scale")
     if plan.dequantise:
         sentences.append(f"Quantised operands are dequantised to {plan.dequantise}{_DEQUANTISED[plan.rounding]}")
     if plan.inputs in SPLIT_FORMS:

@@ -48,13 +48,16 @@ def feed(piece: Product, plan: Plan) -> Feed:
         on_cpu = [np.asarray(values) for values in passes]
         factors.append(Factor(on_cpu, name, np.asarray(widen(scales, real)), name_of(scales.dtype)))
     dealt_with = [f"scale_{side}" for side in SIDES if not scales_in_epilogue(piece, plan, side)]
+    if plan.alpha == "scale":
+        dealt_with.append("alpha")
     return Feed(factors[0], factors[1], step, block, piece_on_host(piece.without(*dealt_with)))
 
 
 def fed_pairs(piece: Product, plan: Plan) -> list[tuple[Array, Array]]:
     """Factors in fp64 whose products add up to the sum that the plan's rounding of the inputs leaves.
 
-    A scale is in the factors only if it varies along k or its operand has a shift. Any other is left for the caller.
+    A scale is in the factors only if it varies along k or its operand has a shift. Any other is left for the caller,
+    and so is alpha.
     """
     sides = []
     for side in SIDES:
@@ -64,12 +67,18 @@ def fed_pairs(piece: Product, plan: Plan) -> list[tuple[Array, Array]]:
             belongs_inside = piece.varies_along_k(f"scale_{side}") or f"shift_{side}" in piece.tensors
             if _is_dequantised(piece, plan, side):
                 if not belongs_inside:
-                    passes = [values / np.where(scale == 0, 1, scale) for values in passes]
+                    passes = _without_factor(passes, scale)
+                if side == "b" and plan.alpha == "scale":
+                    passes = _without_factor(passes, piece.value("alpha"))
             elif belongs_inside:
                 passes = [values * scale for values in passes]
                 passes[-1] = passes[-1] + piece.value(f"shift_{side}")
         sides.append(passes)
     return list(zip(*sides, strict=True))
+
+
+def _without_factor(passes: list[Array], factor: Array) -> list[Array]:
+    return [values / np.where(factor == 0, 1, factor) for values in passes]
 
 
 def input_roundings(piece: Product) -> list[Fields]:
@@ -97,8 +106,9 @@ def _dequantisings(piece: Product, quantised: list[Side]) -> list[Fields]:
     if not plain:
         formats = list(dict.fromkeys([*formats, "bf16"]))
     kinds = {name.partition("_")[0] for name in given}
-
     factors = [piece.format(name) for name in given if not name.startswith("zero")]
+    # Such codes are entries of a table, as NF4's are.
+    has_wide_codes = any(piece.format(side) == "fp32" for side in quantised)
 
     variants: list[Fields] = []
     for target in formats:
@@ -109,8 +119,13 @@ def _dequantisings(piece: Product, quantised: list[Side]) -> list[Fields]:
             roundings += ["scale"]
         if "zero" in kinds:
             roundings += ["zero", "terms"]
+        if has_wide_codes:
+            roundings += ["code", "factors"]
         variants.append({"dequantise": target})
         variants += [{"dequantise": target, "rounding": rounding} for rounding in roundings[1:]]
+        if has_global_scale(piece):
+            variants.append({"dequantise": target, "alpha": "scale"})
+            variants.append({"dequantise": target, "alpha": "scale", "rounding": "scale"})
     if all(is_integer(piece.tensors[side].dtype) for side in SIDES):
         # Dequantised integers are no longer for the integer step.
         return [variant | {"step": "hopper"} for variant in variants]
@@ -122,6 +137,13 @@ def is_quantised(piece: Product, side: Side) -> bool:
     dtype = piece.tensors[side].dtype
     has_offset = f"zero_{side}" in piece.tensors or f"shift_{side}" in piece.tensors
     return dtype.itemsize == 1 or is_integer(dtype) or has_offset or piece.varies_along_k(f"scale_{side}")
+
+
+def has_global_scale(piece: Product) -> bool:
+    """Whether alpha can be a second scale of the weights, as it is in NVFP4."""
+    if not {"alpha", "scale_b"} <= piece.tensors.keys() or "shift_b" in piece.tensors:
+        return False
+    return is_quantised(piece, "b") and piece.tensors["alpha"].shape[-2] == 1
 
 
 def scales_in_epilogue(piece: Product, plan: Plan, side: Side) -> bool:
@@ -238,6 +260,8 @@ def _dequantised(piece: Product, plan: Plan, side: Side) -> Array:
         return values.astype(np.float32).astype(FORMATS[plan.dequantise]).astype(np.float64)
 
     zero, scale, shift = (piece.value(f"{kind}_{side}") for kind in ("zero", "scale", "shift"))
+    if side == "b" and plan.alpha == "scale":
+        scale = (scale * piece.value("alpha")).astype(FORMATS[piece.accumulator]).astype(np.float64)
     match plan.rounding:
         case "product":
             return rounded(rounded(piece.centred(side) * scale) + shift)
@@ -247,4 +271,9 @@ def _dequantised(piece: Product, plan: Plan, side: Side) -> Array:
             return rounded(piece.value(side) * scale + rounded(shift - zero * scale))
         case "terms":
             return rounded(rounded(piece.value(side) * scale) + rounded(shift - zero * scale))
-    return rounded(piece.dequantised(side))
+        case "code":
+            return rounded(rounded(piece.centred(side)) * scale + shift)
+        case "factors":
+            return rounded(rounded(piece.centred(side)) * rounded(scale) + rounded(shift))
+    values = piece.centred(side) * scale
+    return rounded(values + shift if f"shift_{side}" in piece.tensors else values)

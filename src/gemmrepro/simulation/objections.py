@@ -6,6 +6,7 @@ from gemmrepro.operation.product import Product
 from gemmrepro.simulation.architectures import ARCHITECTURES, STEPS, Method
 from gemmrepro.simulation.feeding import (
     fed_format,
+    has_global_scale,
     has_whole_zero,
     holds_exactly,
     is_quantised,
@@ -34,6 +35,8 @@ def objection(plan: Plan, product: Product) -> str:
         return "an operand with a shift must be dequantised first, as with dequantise=bf16"
     if plan.dequantise and not any(is_quantised(product, side) for side in SIDES):
         return "neither a nor b is quantised, so there is nothing to dequantise"
+    if plan.alpha == "scale" and not has_global_scale(product):
+        return "alpha=scale needs a quantised b with scales, and an alpha that is the same in every row"
     if plan.inputs in SPLIT_FORMS and not product.has_fp32_inputs:
         return f"inputs={plan.inputs} splits fp32 inputs, not {product.format('a')} x {product.format('b')}"
     scaled_last = any(f"scale_{side}" in given and scales_in_epilogue(product, plan, side) for side in SIDES)

@@ -67,6 +67,7 @@ class Plan:
     inputs: str = ""  # what the inputs are first rounded to, or split into
     dequantise: str = ""  # what a quantised operand's value is rounded to, before it is multiplied
     rounding: str = "once"  # what else is rounded on the way there
+    alpha: str = "sum"  # what alpha multiplies; "scale" is b's scale, before b is dequantised
     products: str = ""  # what each product is rounded to
     accumulator: str = "fp32"
     block: int = 0  # k per tensor-core step, if not the architecture's own
@@ -118,7 +119,8 @@ _SUM_FORMATS = ("fp32", "fp16", "bf16")
 _CHOICES = {
     "inputs": INPUT_MODES,
     "dequantise": (*_SUM_FORMATS, "fp64"),
-    "rounding": ("once", "product", "scale", "zero", "terms"),
+    "rounding": ("once", "product", "scale", "zero", "terms", "code", "factors"),
+    "alpha": ("sum", "scale"),
     "passes": ("a-first", "b-first"),
     "products": _SUM_FORMATS,
     "scales": SCALE_ORDERS,
@@ -167,8 +169,9 @@ def _parse(words: list[str]) -> Plan:
         raise InputError(f"at most {MOST_LANES} lanes can share a slice")
     if "deal" in values and ("split" not in values or values["split"].grain > 1 or "last" in values):
         raise InputError("deal needs a plain count of slices, as in split=4 deal=32")
-    if "rounding" in values and "dequantise" not in values:
-        raise InputError("`rounding` says how an operand is dequantised, so it needs `dequantise` too")
+    for word in ("rounding", "alpha"):
+        if word in values and "dequantise" not in values:
+            raise InputError(f"`{word}` says how an operand is dequantised, so it needs `dequantise` too")
     if values.keys() & {"tile", "passes"} and values.get("inputs") not in SPLIT_FORMS:
         raise InputError("only split inputs, such as inputs=tf32x3, have a tile and passes")
     if "block" in values and words[0] not in STEPS:
