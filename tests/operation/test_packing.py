@@ -5,7 +5,7 @@ import pytest
 
 from gemmrepro.errors import InputError
 from gemmrepro.operation.formats import FORMATS
-from gemmrepro.operation.packing import PACKINGS, unpack
+from gemmrepro.operation.packing import PACKINGS, unpack, unpack_fully
 from gemmrepro.operation.product import Product
 
 K, N, GROUP = 128, 32, 32
@@ -144,3 +144,77 @@ def test_tensors_that_fit_no_packing_are_refused_in_words(packing, dtype, shape)
     held = {"a": np.ones((2, 256), np.float16), "b": np.ones(shape, dtype), "scale_b": np.ones(3)}
     with pytest.raises(InputError):
         Product.of(unpack(held, packing))
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_a_gptq_zero_point_of_0_borrows_from_the_next(bits):
+    codes, zeros, scales = quantised(bits)
+    zeros[:, [0, 3, 4, N - 1]] = 0
+    ones = words(np.ones_like(zeros), bits)
+    held = {"x": X, "qweight": words(codes.T, bits).T, "qzeros": words(zeros, bits) - ones, "scales": scales}
+    assert np.array_equal(unpack(held, "gptq").zero_b, zeros)
+
+    held["qzeros"] = words((zeros - 1) % 2**bits, bits)
+    assert np.array_equal(unpack(held, "gptq-no-borrow").zero_b, zeros)
+    assert np.array_equal(unpack(held, "gptq-no-wrap").zero_b, np.where(zeros, zeros, 2**bits))
+
+
+def test_torch_int4_as_intels_gpus_hold_it():
+    codes, zeros, scales = quantised(4)
+    held = {"x": X, "weight": words(codes.T, 4), "scales_and_zeros": np.stack([scales, zeros.astype("f2")], axis=-1)}
+    expected = (codes - 8) * scales.repeat(GROUP, 0) + zeros.repeat(GROUP, 0)
+    assert np.array_equal(weights(unpack(held, "torch-int4")), expected)
+
+
+@pytest.mark.parametrize("name", ["blocks", "weight", "b"])
+def test_mxfp4_with_an_axis_for_the_bytes_of_each_block(name):
+    rng = np.random.default_rng(0)
+    blocks, scales = rng.integers(256, size=(3, N, K // 32, 16), dtype="u1"), rng.integers(120, 130, (3, N, 4), "u1")
+    values = np.stack([blocks & 15, blocks >> 4], axis=-1).view(FORMATS["e2m1"]).astype(float).reshape(3, N, K)
+    expected = values * 2.0 ** (scales.astype(int) - 127).repeat(32, -1)
+    assert np.array_equal(weights(unpack({"x": X, name: blocks, "scales": scales}, "fp4")), expected.mT)
+
+
+@pytest.mark.parametrize("packing", ["compressed-tensors", "fp4"])
+@pytest.mark.parametrize("scale_name", ["weight_scale", "scale_b"])
+def test_a_checkpoints_nvfp4_may_be_given_as_b(packing, scale_name):
+    rng = np.random.default_rng(0)
+    packed, scales = rng.integers(256, size=(N, K // 2), dtype="u1"), rng.random((N, K // 16)).astype(FORMATS["e4m3"])
+    as_stored = unpack({"x": X, "weight_packed": packed, "weight_scale": scales}, packing)
+    assert np.array_equal(weights(unpack({"x": X, "b": packed, scale_name: scales}, packing)), weights(as_stored))
+
+
+@pytest.mark.parametrize("scale_name", ["scale_a", "x_scale"])
+def test_beside_block_scales_input_scale_is_the_global_scale_of_a(scale_name):
+    packed, scales = np.ones((N, K // 2), np.uint8), np.ones((N, K // 16), FORMATS["e4m3"])
+    held = {"a": packed, scale_name: scales, "weight": packed, "weight_scale": scales}
+    operands, unread = unpack_fully(held | {"input_scale": np.float32(3), "weight_scale_2": np.float32(5)}, "fp4")
+    assert (operands.alpha, operands.scale_a.shape, unread) == (15, scales.shape, [])
+
+
+@pytest.mark.parametrize("k", [192, 288, 480, 768])
+def test_blocks_of_96_are_read_from_the_codes_of_a_quantiser(k):
+    dense = np.random.default_rng(0).normal(size=(k // 96, 96, N))
+    scales = np.abs(dense).max(1) / 127
+    codes = np.rint(dense / scales[:, None]).astype(np.int8).reshape(k, N)
+    operands = unpack({"a": np.ones((2, k)), "b": codes, "scale_b": scales})
+    assert np.array_equal(weights(operands), codes * scales.repeat(96, 0))
+
+
+def test_a_short_last_block_is_not_taken_for_blocks_of_96():
+    dense = np.random.default_rng(0).normal(size=(192, N))
+    scales = np.maximum.reduceat(np.abs(dense), [0, 128]) / 127
+    codes = np.rint(dense / scales.repeat(128, 0)[:192]).astype(np.int8)
+    operands = unpack({"a": np.ones((2, 192)), "b": codes, "scale_b": scales})
+    assert np.array_equal(weights(operands), codes * scales.repeat(128, 0)[:192])
+
+
+def test_the_groups_of_compressed_tensors_are_equal():
+    codes, scales = np.random.default_rng(0).integers(16, size=(N, 288)), np.arange(3.0 * N).reshape(N, 3)
+    held = {"x": np.ones((2, 288)), "weight_packed": words(codes, 4), "weight_scale": scales}
+    assert np.array_equal(weights(unpack(held, "compressed-tensors")).T, (codes - 8) * scales.repeat(96, 1))
+
+
+def test_a_second_scale_for_one_matrix_is_reported_and_not_dropped():
+    held = {"x": X, "weight": np.ones((N, K), np.int8), "scale_b": np.ones(()), "weight_scale": np.ones(N)}
+    assert unpack_fully(held).unread == ["weight_scale"]

@@ -1,10 +1,13 @@
-"""Each packing against the package that makes it. Only gguf is light enough to be a test requirement."""
+"""Each packing against the package that makes it."""
+
+import importlib
 
 import gguf
 import numpy as np
 import pytest
 import torch
 
+import gemmrepro
 from gemmrepro.operation.packing import unpack
 from gemmrepro.operation.packing.ggml import GGUF_TYPES
 from gemmrepro.operation.product import Product
@@ -12,6 +15,13 @@ from gemmrepro.operation.pytorch import to_array
 
 N, K = 136, 256
 WEIGHT = torch.randn(N, K, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def maker(monkeypatch):
+    """Imports a maker's module, which takes seconds. bitsandbytes would fetch a kernel from a hub as it loads."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    return importlib.import_module
 
 
 def weights(held, packing, k=K, **options):
@@ -34,10 +44,11 @@ def test_gguf(name):
     np.testing.assert_allclose(found[usual], expected[usual], rtol=2**-23)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 8])
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_compressed_tensors(bits, symmetric):
-    pytest.importorskip("compressed_tensors")
+def test_compressed_tensors(maker, bits, symmetric):
+    maker("compressed_tensors")
     from compressed_tensors.compressors import PackedQuantizationCompressor as Compressor
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 
@@ -50,31 +61,87 @@ def test_compressed_tensors(bits, symmetric):
     np.testing.assert_allclose(weights(held, "compressed-tensors"), expected, rtol=2**-23)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize(("k", "block"), [(256, 64), (160, 128)])
-def test_bitsandbytes(nested, k, block):
-    functional = pytest.importorskip("bitsandbytes.functional")
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+def test_bitsandbytes(maker, nested, k, block, kind):
+    functional = maker("bitsandbytes.functional")
     weight = WEIGHT[:, :k].contiguous()
-    packed, state = functional.quantize_4bit(weight, blocksize=block, compress_statistics=nested, quant_type="nf4")
+    packed, state = functional.quantize_4bit(weight, blocksize=block, compress_statistics=nested, quant_type=kind)
     held = {"weight": packed} | {f"weight.{name}": x for name, x in state.as_dict(packed=True).items()}
-    expected = functional.dequantize_4bit(packed, state)
-    np.testing.assert_allclose(weights(held, "nf4", k), expected, rtol=2**-22)
+    # As one row, since the CPU kernel of bitsandbytes 0.50 misreads a block that runs on into the next.
+    state.shape = torch.Size([1, N * k])
+    expected = functional.dequantize_4bit(packed, state).reshape(N, k)
+    np.testing.assert_allclose(weights(held, kind, k), expected, rtol=2**-22)
     del held["weight.quant_map"]
-    np.testing.assert_allclose(weights(held, "nf4", k), expected, rtol=2**-22)
+    for packing in "nf4", "fp4":  # the state names the table
+        np.testing.assert_allclose(weights(held, packing, k), expected, rtol=2**-22)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swizzled", [False, True])
 @pytest.mark.parametrize("element", [torch.float8_e4m3fn, torch.float4_e2m1fn_x2])
-def test_torchao_mx(element, swizzled):
-    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+def test_torchao_mx(maker, element, swizzled):
+    mx = maker("torchao.prototype.mx_formats.mx_tensor")
     made = mx.MXTensor.to_mx(WEIGHT, element, 32, is_swizzled_scales=swizzled)
     found = weights({"weight": made.qdata, "weight_scale": made.scale}, "fp4", swizzled=swizzled)
     assert np.array_equal(found, made.dequantize(torch.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swizzled", [False, True])
-def test_torchao_nvfp4(swizzled):
-    nv = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+def test_torchao_nvfp4(maker, swizzled):
+    nv = maker("torchao.prototype.mx_formats.nvfp4_tensor")
     made = nv.NVFP4Tensor.to_nvfp4(WEIGHT, is_swizzled_scales=swizzled)
     found = weights({"weight": made.qdata, "weight_scale": made.scale}, "fp4", swizzled=swizzled)
     assert np.array_equal(found, made.dequantize(torch.float32))
+
+
+def activations(rows, dtype):
+    return torch.randn(rows, K, generator=torch.Generator().manual_seed(1)).to(dtype)
+
+
+def linear(x, weight):
+    return (x.float() @ weight.float().T).to(x.dtype)
+
+
+def assert_needs_only_dequantising(out, **held):
+    assert gemmrepro.assert_correct(out=out, **held, allow=["dequantised"]).explanations == [["dequantised"]]
+    out[:, -1] *= 1.25
+    assert gemmrepro.check(out=out, **held, allow=["dequantised"]).verdict == "defect"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [1, 24])
+def test_torchao_applies_the_global_scale_before_it_rounds(maker, dtype, rows):
+    nv = maker("torchao.prototype.mx_formats.nvfp4_tensor")
+    global_scale = nv.per_tensor_amax_to_scale(WEIGHT.abs().max())
+    made, x = nv.NVFP4Tensor.to_nvfp4(WEIGHT, per_tensor_scale=global_scale), activations(rows, dtype)
+    held = {"weight": made.qdata, "weight_scale": made.scale, "weight_scale_2": global_scale}
+    assert_needs_only_dequantising(linear(x, made.dequantize(dtype)), x=x, **held, packing="fp4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scale_dtype", [torch.float32, torch.bfloat16])
+def test_compressed_tensors_applies_the_global_scale_before_it_rounds(maker, scale_dtype):
+    compressor = maker("compressed_tensors.compressors").NVFP4PackedCompressor
+    scheme = maker("compressed_tensors.quantization").preset_name_to_scheme("NVFP4A16", ["Linear"])
+    global_scale = (448 * 6 / WEIGHT.abs().max()).reshape(1)
+    scales = (WEIGHT.reshape(N, -1, 16).abs().amax(-1) / 6 * global_scale).to(torch.float8_e4m3fn).to(scale_dtype)
+    held = compressor.compress({"weight": WEIGHT, "weight_scale": scales, "weight_global_scale": global_scale}, scheme)
+    x = activations(8, torch.bfloat16)
+    out = linear(x, compressor.decompress(held, scheme)["weight"].bfloat16())
+    assert_needs_only_dequantising(out, x=x, **held, packing="compressed-tensors")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("rows", [1, 24])
+def test_a_layer_of_bitsandbytes(maker, kind, nested, rows):
+    bnb, x = maker("bitsandbytes"), activations(rows, torch.bfloat16)
+    packed, state = bnb.functional.quantize_4bit(WEIGHT.bfloat16(), compress_statistics=nested, quant_type=kind)
+    held = {"weight": packed} | {f"weight.{name}": x for name, x in state.as_dict(packed=True).items()}
+    assert_needs_only_dequantising(bnb.matmul_4bit(x, packed.t(), state), x=x, **held, packing=kind)

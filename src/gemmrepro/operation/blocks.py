@@ -8,9 +8,12 @@ from gemmrepro.errors import InputError
 from gemmrepro.operation.formats import Array
 from gemmrepro.operation.operands import Block, Operands, Side, companions, spell_shape
 
+# A block is a whole number of tensor-core steps. Other sizes that happen to divide an axis more likely mean a slip.
+_LEAST_EVEN_SIZE = 16
+
 
 def block_of(operands: Operands, side: Side) -> Block:
-    """The block that was given, or else the only one of powers of two that fits the companions' shapes.
+    """The block that was given, or else the one that fits the companions' shapes: of powers of two, or else even.
 
     Along each axis a companion has one value for all lines, one for each line, or one for each block.
     """
@@ -33,6 +36,13 @@ def block_of(operands: Operands, side: Side) -> Block:
 def count_blocks(extent: int, size: int) -> int:
     """The last block may be short."""
     return -(-extent // size)
+
+
+def even_size(extent: int, count: int) -> int | None:
+    """The size of so many equal blocks, such as 96, if kernels could have it."""
+    if not count or not extent or extent % (count * _LEAST_EVEN_SIZE):
+        return None
+    return extent // count
 
 
 def per_line(companion: Array, axis: int, size: int, extent: int) -> Array:
@@ -58,10 +68,11 @@ def _inferred(side: Side, matrix: tuple[int, ...], shapes: dict[str, tuple[int, 
                 continue
             # Doubling the size halves the count, so no two powers of two give the same count above 1.
             sizes = [2**bits for bits in range(extent.bit_length()) if count_blocks(extent, 2**bits) == count]
-            if not sizes:
+            size = sizes[0] if sizes else even_size(extent, count)
+            if size is None:
                 raise InputError(
                     f"{name} is {spell_shape(shape[2:])}, which does not broadcast to {spell_shape(matrix)}, "
-                    f"and no block of powers of two fits it; if it has one value per block, give block_{side}"
+                    f"and no usual block fits it; if it has one value per block, give block_{side}"
                 )
-            block[axis] = sizes[0]
+            block[axis] = size
     return block[0], block[1]

@@ -4,7 +4,7 @@ Codes, scales and zero points are kept apart wherever the packing has them, so t
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,18 @@ from gemmrepro.operation.packing import scales
 from gemmrepro.operation.packing.names import ALIASES, OTHER_SCALES, STAND_INS, Named
 from gemmrepro.operation.packing.table import PACKINGS, packing_named
 
-__all__ = ["STORAGE", "our_names", "unpack"]
+__all__ = ["STORAGE", "Unpacked", "our_names", "unpack", "unpack_fully"]
 
 # The arguments of `unpack` that say how the tensors are stored, with the help for each.
 STORAGE = {
     "packing": f"How the weights are stored: {', '.join(PACKINGS)}.",
     "swizzled": "The block scales are in cuBLAS's 128 x 4 tiles.",
 }
+
+
+class Unpacked(NamedTuple):
+    operands: Operands
+    unread: list[str]  # our names of the tensors that are no part of them, such as a second scale for one matrix
 
 
 def our_names(names: Collection[str], packing: str | None) -> dict[str, str]:
@@ -38,6 +43,12 @@ def our_names(names: Collection[str], packing: str | None) -> dict[str, str]:
 def unpack(
     tensors: Mapping[str, Array], packing: str | None = None, swizzled: bool = False, **settings: Any
 ) -> Operands:
+    return unpack_fully(tensors, packing, swizzled, **settings).operands
+
+
+def unpack_fully(
+    tensors: Mapping[str, Array], packing: str | None = None, swizzled: bool = False, **settings: Any
+) -> Unpacked:
     """The product of these named tensors. `settings` are those of `Operands`, and other names are ignored.
 
     A vector becomes a row of `a` or a column of `b`, as in `matmul`.
@@ -52,15 +63,19 @@ def unpack(
     named["a"] = np.atleast_2d(named["a"])
     named = packing_named(packing).read(named)
 
-    given = {name: named[name] for name in OPERAND_NAMES if name in named}
-    if "weight" in named:
-        given["b"] = np.atleast_2d(named["weight"]).mT
-    elif named["b"].ndim == 1:
-        given["b"] = named["b"][:, None]
-    if "group_sizes" in named and "group_ends" not in named:
-        given["group_ends"] = np.cumsum(named["group_sizes"])
-    given["block_b"] = named.get("block_b")  # where the packing itself says
+    given = {name: named.pop(name) for name in OPERAND_NAMES if name in named}
+    has_weight = "weight" in named
+    if has_weight:
+        given["b"] = np.atleast_2d(named.pop("weight")).mT
+    elif given["b"].ndim == 1:
+        given["b"] = given["b"][:, None]
+    if "group_sizes" in named:
+        ends = np.cumsum(named["group_sizes"])
+        if np.array_equal(given.setdefault("group_ends", ends), ends):
+            del named["group_sizes"]
+    given["block_b"] = named.pop("block_b", None)  # where the packing itself says
     operands = Operands.of(given | {name: x for name, x in settings.items() if x is not None})
     for side in SIDES:
-        operands = scales.arranged(operands, side, named, swizzled)
-    return scales.with_global_scales(operands, named)
+        operands = scales.arranged(operands, side, named, swizzled, has_weight)
+    operands = scales.with_global_scales(operands, named)
+    return Unpacked(operands, list(named))

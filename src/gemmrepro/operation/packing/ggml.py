@@ -11,7 +11,7 @@ import numpy as np
 from gemmrepro.errors import InputError
 from gemmrepro.operation.formats import FORMATS, Array
 from gemmrepro.operation.operands import spell_shape
-from gemmrepro.operation.packing.names import Named, take_needed
+from gemmrepro.operation.packing.names import Named, refuse, take_needed
 
 
 class _Scales(NamedTuple):
@@ -77,6 +77,7 @@ GGUF_TYPES = (*_LAYOUTS, *_DECODED_WHOLE.split())
 
 
 def read_gguf(named: Named, name: str) -> Named:
+    refuse(named, "scale_b", "zero_b", "shift_b")
     gguf = _gguf()
     kind = gguf.GGMLQuantizationType[name.upper()]
     block_length, block_bytes = gguf.GGML_QUANT_SIZES[kind]

@@ -1,23 +1,27 @@
 """Integer weights that are packed into 32-bit words. Leading dimensions, such as experts, are kept."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 
 from gemmrepro.errors import InputError
-from gemmrepro.operation.blocks import count_blocks
+from gemmrepro.operation.blocks import count_blocks, even_size
 from gemmrepro.operation.formats import Array, is_integer
 from gemmrepro.operation.operands import spell_shape
 from gemmrepro.operation.packing.bits import as_codes, fields, high_nibble_first, require_words
-from gemmrepro.operation.packing.fp4 import read_fp4
-from gemmrepro.operation.packing.names import Named, take, take_needed
+from gemmrepro.operation.packing.fp4 import as_weight, read_fp4
+from gemmrepro.operation.packing.names import Named, refuse, take, take_needed
 
 # Column j of eight lies in this nibble of an AWQ word.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
+# What version 1 of GPTQ means by a zero point that is stored with every bit set.
+Wrapping = Literal["borrow", "no-borrow", "no-wrap"]
 
-def read_gptq(named: Named, zero_offset: int) -> Named:
-    """`qweight` is packed along k and `qzeros` along n. Version 1 stores each zero point less one."""
+
+def read_gptq(named: Named, wrapping: Wrapping | None) -> Named:
+    """`qweight` is packed along k and `qzeros` along n. With no `wrapping`, zero points are stored as they are."""
     words, scales, zero_words = _weight_scales_and_zeros(named, "qweight", "scales")
     k, n = named["a"].shape[-1], words.shape[-1]
     bits = _width("qweight", words, -2, k, (4, 8, 2, 3))
@@ -26,9 +30,24 @@ def read_gptq(named: Named, zero_offset: int) -> Named:
     if zero_words is not None:
         require_words("qzeros", zero_words)
         _require_size("qzeros", zero_words, -1, count_blocks(n * bits, 32))
-        zeros = fields(zero_words, bits)[..., :n]
-        named["zero_b"] = zeros.astype(np.int16 if bits == 8 else np.uint8) + zero_offset
+        named["zero_b"] = _gptq_zero_points(zero_words, bits, wrapping)[..., :n]
     return _in_given_groups(named)
+
+
+def _gptq_zero_points(words: Array, bits: int, wrapping: Wrapping | None) -> Array:
+    """Version 1 stores each zero point less one, so a zero point of 0 wraps round.
+
+    GPTQModel subtracts all the ones of a word at once, so such a zero point also borrows from the next. Older kernels
+    add one to each field, and then either wrap the sum or leave it one above the largest code.
+    """
+    zero_format = np.int16 if bits == 8 else np.uint8
+    if wrapping is None:
+        return fields(words, bits).astype(zero_format)
+    if wrapping == "borrow" and 32 % bits == 0:
+        one_in_each_field = np.uint32((2**32 - 1) // (2**bits - 1))
+        return fields(words.view(np.uint32) + one_in_each_field, bits).astype(zero_format)
+    zeros = fields(words, bits).astype(zero_format) + 1
+    return zeros if wrapping == "no-wrap" else zeros % 2**bits
 
 
 def read_awq(named: Named) -> Named:
@@ -43,17 +62,19 @@ def read_awq(named: Named) -> Named:
     _require_size("qweight", words, -2, named["a"].shape[-1])
     _require_size("scales", scales, -1, 8 * words.shape[-1])
     zeros = _middle(4) if zero_words is None else columns("qzeros", zero_words)
-    return named | {"b": as_codes(columns("qweight", words), 4), "scale_b": scales, "zero_b": zeros}
+    return _in_even_groups(named | {"b": as_codes(columns("qweight", words), 4), "scale_b": scales, "zero_b": zeros})
 
 
 def read_compressed_tensors(named: Named) -> Named:
     """`weight_packed` is n x k and packed along k. Zero points are packed along n. Both are stored unsigned."""
     if named["weight" if "weight" in named else "b"].dtype == np.uint8:  # its NVFP4 and MXFP4 formats
-        return read_fp4(named)
+        take(named, "weight_shape")
+        return read_fp4(as_weight(named))
     words, scales, zeros = _weight_scales_and_zeros(named, "weight_packed", "weight_scale")
     k, n = named["a"].shape[-1], words.shape[-2]
-    if "weight_shape" in named and named["weight_shape"].tolist()[-2:] != [n, k]:
-        raise InputError(f"`weight_shape` is {named['weight_shape'].tolist()}, but the other tensors give {[n, k]}")
+    shape = take(named, "weight_shape")
+    if shape is not None and np.ravel(shape).tolist()[-2:] != [n, k]:
+        raise InputError(f"`weight_shape` is {shape.tolist()}, but the other tensors give {[n, k]}")
     bits = _width("weight_packed", words, -1, k, range(1, 9))
     named |= {"b": as_codes(fields(words, bits)[..., :k], bits).mT, "scale_b": np.atleast_2d(scales).mT}
     if zeros is None:
@@ -63,20 +84,23 @@ def read_compressed_tensors(named: Named) -> Named:
         named["zero_b"] = fields(zeros, bits, -2)[..., :n, :].mT
     else:  # one for the whole tensor, and any from an early release, is neither packed nor unsigned
         named["zero_b"] = np.atleast_2d(zeros).mT.astype(np.int16) + _middle(bits)
-    return _in_given_groups(named)
+    return _in_given_groups(_in_even_groups(named))
 
 
 def read_torch_int4(named: Named) -> Named:
     """What `torch._convert_weight_to_int4pack` returns, or what it takes. A weight is (code - 8) * scale + zero."""
     packed = take_needed(named, "weight", "weight", "b")
     pairs = take_needed(named, "scales_and_zeros", "scale_b", "weight_scale")
+    refuse(named, "zero_b", "shift_b")
     if packed.dtype == np.uint8 and packed.ndim == 2:
         codes = high_nibble_first(packed)
+    elif packed.dtype == np.int32 and packed.ndim == 2:  # as Intel's GPUs hold it
+        codes = fields(packed, 4)
     elif packed.dtype == np.int32 and packed.ndim == 4 and packed.shape[2] == 32:
         codes = _from_tensor_core_tiles(packed)
     else:
         raise InputError(
-            f"torch-int4 weights are int32 with four dimensions, or uint8 of n x k/2, "
+            f"torch-int4 weights are int32 with four dimensions, int32 of n x k/8 or uint8 of n x k/2, "
             f"but these are {packed.dtype} of {spell_shape(packed.shape)}"
         )
     n, padded_k = codes.shape
@@ -126,6 +150,14 @@ def _require_size(name: str, tensor: Array, axis: int, size: int) -> None:
     if tensor.ndim < -axis or tensor.shape[axis] != size:
         lines = "columns" if axis == -1 else "rows"
         raise InputError(f"`{name}` is {spell_shape(tensor.shape)}, but in this packing it must have {size} {lines}")
+
+
+def _in_even_groups(named: Named) -> Named:
+    """For the packings whose groups always divide k, so that 3 scales for 288 k mean groups of 96 and not of 128."""
+    count = np.atleast_2d(named["scale_b"]).shape[-2]
+    size = even_size(named["a"].shape[-1], count)
+    has_one_per_column = named["scale_b"].shape[-1:] == named["b"].shape[-1:]
+    return named | {"block_b": (size, 1)} if size and count > 1 and has_one_per_column else named
 
 
 def _in_given_groups(named: Named) -> Named:

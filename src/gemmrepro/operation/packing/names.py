@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from gemmrepro.errors import InputError
 from gemmrepro.operation.formats import Array
 
-# The tensors of one product, under our names. A packing may add the setting `block_b`.
+# The tensors of one product, under our names. Whatever reads one takes it out, so that none is lost in silence.
+# A packing may add the setting `block_b`.
 Named = dict[str, Any]
 
 
@@ -46,9 +47,15 @@ def operand_of(name: str) -> str:
 
 
 def take(named: Named, *names: str) -> Array | None:
-    """Removes a tensor that may have any of these names, and returns the first that is there."""
-    found: list[Array] = [named.pop(name) for name in names if name in named]
-    return found[0] if found else None
+    """Removes a tensor that may have any of these names, and returns it. Of several, only the first is taken."""
+    return next((named.pop(name) for name in names if name in named), None)
+
+
+def refuse(named: Named, *names: str) -> None:
+    """For the operands that a packing holds itself. One given beside it would be overwritten."""
+    for name in names:
+        if name in named:
+            raise InputError(f"this packing has its own `{name}` among the packed tensors, so it cannot take another")
 
 
 def take_needed(named: Named, checkpoint_name: str, *names: str) -> Array:

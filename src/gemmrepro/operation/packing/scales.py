@@ -1,13 +1,15 @@
 """Scales, zero points and shifts, from the ways in which they are stored to the way in which their matrix lies."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 
 from gemmrepro.errors import InputError
-from gemmrepro.operation.blocks import block_of, count_blocks
-from gemmrepro.operation.formats import FORMATS, Array, is_integer
-from gemmrepro.operation.operands import Operands, Side, companions, spell_shape
+from gemmrepro.operation.blocks import block_of, count_blocks, even_size
+from gemmrepro.operation.floats import widen
+from gemmrepro.operation.formats import FORMATS, Array, is_integer, name_of
+from gemmrepro.operation.operands import Block, Operands, Side, companions, spell_shape
 from gemmrepro.operation.packing.names import Named
 from gemmrepro.operation.product import K_AXIS
 from gemmrepro.operation.swizzle import TILE_BLOCKS, TILE_LINES, TILE_SIZE, unswizzle
@@ -15,17 +17,17 @@ from gemmrepro.operation.swizzle import TILE_BLOCKS, TILE_LINES, TILE_SIZE, unsw
 _NVFP4_BLOCK, _MX_BLOCK, _FP8_BLOCK = 16, 32, 128
 
 
-def arranged(operands: Operands, side: Side, named: Named, swizzled: bool) -> Operands:
+def arranged(operands: Operands, side: Side, named: Named, swizzled: bool, has_weight: bool) -> Operands:
     """With the companions of one side lying as it does."""
     matrix, scale = getattr(operands, side), f"scale_{side}"
     given = {name: getattr(operands, name) for name in companions(side) if getattr(operands, name) is not None}
-    by_line = {name: x for name, x in _stored_by_line(side, matrix, named).items() if name not in given}
+    by_line = _take_stored_by_line(side, matrix, named, given)
     if not given and not by_line:
         return operands
     stored = (given | by_line).get(scale)
 
     changed = {name: _from_lines(x, side, matrix) for name, x in by_line.items()}
-    changed |= {name: _best_fit(operands, side, name, x, "weight" in named) for name, x in given.items()}
+    changed |= {name: _best_fit(operands, side, name, x, has_weight) for name, x in given.items()}
     if swizzled and stored is not None and stored.size > 1:
         changed[scale], length = _unswizzled(operands, side, stored)
         operands = operands.having({f"block_{side}": (1, length) if side == "a" else (length, 1)})
@@ -33,7 +35,10 @@ def arranged(operands: Operands, side: Side, named: Named, swizzled: bool) -> Op
     if stored is None:
         return operands
     operands = operands.having({scale: _without_padding(operands, side)})
-    return operands.having({scale: _from_bytes(operands, side)})
+    operands = operands.having({scale: _from_bytes(operands, side)})
+    if getattr(operands, f"block_{side}") is None:
+        operands = operands.having({f"block_{side}": _even_block_if_shown(operands, side)})
+    return operands
 
 
 def with_global_scales(operands: Operands, named: Named) -> Operands:
@@ -41,29 +46,73 @@ def with_global_scales(operands: Operands, named: Named) -> Operands:
     powers = {"weight_scale_2": 1, "weight_global_scale": -1}
     if is_quantised(operands.a):
         powers["input_global_scale"] = -1
-    present = [name for name in powers if name in named]
+    if operands.a.dtype == FORMATS["e2m1"] and operands.scale_a is not None:  # beside its block scales
+        powers["input_scale"] = 1
+    present = {name: named.pop(name) for name in powers if name in named}
     if not present or operands.alpha is not None:  # a kernel's alpha is the product of these
         return operands
     alpha = np.ones(())
-    for name in present:
-        factor = named[name].astype(np.float64) ** powers[name]
+    for name, scale in present.items():
+        factor = scale.astype(np.float64) ** powers[name]
         alpha = alpha * (factor.reshape(()) if factor.size == 1 else factor.reshape(-1, 1, 1))  # or one per expert
     return operands.having({"alpha": np.asarray(alpha)})
+
+
+def even_block(operands: Operands, side: Side) -> Block | None:
+    """Equal blocks that fit the scales as well as the inferred ones do: 96 and 128 both cut 288 k in three."""
+    matrix, scale = getattr(operands, side), getattr(operands, f"scale_{side}")
+    if scale is None or scale.ndim < 2:
+        return None
+    try:
+        inferred = block_of(operands, side)
+    except InputError:
+        return None
+    rows, columns = (
+        size if size == 1 else even_size(extent, count) or size
+        for size, extent, count in zip(inferred, matrix.shape[-2:], scale.shape[-2:], strict=True)
+    )
+    return None if (rows, columns) == inferred else (rows, columns)
+
+
+def _even_block_if_shown(operands: Operands, side: Side) -> Block | None:
+    """A quantiser gives each block's largest value the furthest code, so the codes show where the blocks are."""
+    even = even_block(operands, side)
+    if even is None:
+        return None
+    matrix, scale = getattr(operands, side), getattr(operands, f"scale_{side}")
+    sizes = np.abs(widen(np.asarray(matrix), np.float32))
+    furthest = sizes.max(initial=0)
+    if name_of(matrix.dtype).startswith("int"):  # these reach one further below zero than above it
+        furthest -= 1
+
+    def share_with_furthest_code(block: Block) -> float:
+        peaks = sizes
+        for axis in (-2, -1):
+            size = sizes.shape[axis] if scale.shape[axis] == 1 else block[axis]
+            peaks = np.maximum.reduceat(peaks, np.arange(0, sizes.shape[axis], size), axis)
+        return float(np.mean(peaks >= furthest))
+
+    is_shown = sizes.size and share_with_furthest_code(block_of(operands, side)) < share_with_furthest_code(even) == 1
+    return even if is_shown else None
 
 
 def is_quantised(matrix: Array) -> bool:
     return matrix.itemsize == 1 or is_integer(matrix.dtype)
 
 
-def _stored_by_line(side: Side, matrix: Array, named: Named) -> dict[str, Array]:
-    """The companions that have a row for each row of `a`, or for each row of `weight`."""
+def _take_stored_by_line(side: Side, matrix: Array, named: Named, given: Collection[str]) -> dict[str, Array]:
+    """The companions that have a row for each row of `a`, or for each row of `weight`, unless they are `given`."""
     if side == "b":
         names = {"weight_scale": "scale_b", "weight_zero_point": "zero_b"}
     elif is_quantised(matrix):
-        names = {"input_scale": "scale_a", "x_scale": "scale_a"}
+        names = {"x_scale": "scale_a", "input_scale": "scale_a"}
     else:  # a checkpoint's input_scale is for an input that is yet to be quantised
         names = {"x_scale": "scale_a"}
-    return {ours: named[name] for name, ours in names.items() if name in named}
+    taken: dict[str, Array] = {}
+    for name, ours in names.items():
+        if name in named and ours not in (*given, *taken):
+            taken[ours] = named.pop(name)
+    return taken
 
 
 def _from_lines(tensor: Array, side: Side, matrix: Array) -> Array:

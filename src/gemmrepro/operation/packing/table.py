@@ -26,21 +26,28 @@ _COMPRESSED_NAMES = {
 _TORCH_NAMES = {"qweight": "weight", "scales_and_zeros": "scale_b", "scale_and_zero": "scale_b"}
 
 # A state dict has these with `weight.` in front, and `QuantState.as_dict` without.
-_NF4_STATE = {
-    **{name: name for name in ("quant_map", "nested_absmax", "nested_quant_map", "nested_offset")},
-    "absmax": "scale_b",
+_BITSANDBYTES_STATE = {
+    **{name: name for name in ("absmax", "quant_map", "nested_absmax", "nested_quant_map", "nested_offset")},
     "quant_state.bitsandbytes__nf4": "quant_state",
+    "quant_state.bitsandbytes__fp4": "quant_state",
 }
-_NF4_NAMES = {"qweight": "weight"} | _NF4_STATE | {f"weight.{name}": ours for name, ours in _NF4_STATE.items()}
+_BITSANDBYTES_NAMES = {
+    "qweight": "weight",
+    **_BITSANDBYTES_STATE,
+    **{f"weight.{name}": ours for name, ours in _BITSANDBYTES_STATE.items()},
+}
+_FP4_NAMES = _BITSANDBYTES_NAMES | {"weight_packed": "weight", "blocks": "weight", "scales": "weight_scale"}
 
 PACKINGS = {
-    "gptq": Packing(partial(integers.read_gptq, zero_offset=1), _GPTQ_NAMES),
-    "gptq-v2": Packing(partial(integers.read_gptq, zero_offset=0), _GPTQ_NAMES),
+    "gptq": Packing(partial(integers.read_gptq, wrapping="borrow"), _GPTQ_NAMES),
+    "gptq-no-borrow": Packing(partial(integers.read_gptq, wrapping="no-borrow"), _GPTQ_NAMES),
+    "gptq-no-wrap": Packing(partial(integers.read_gptq, wrapping="no-wrap"), _GPTQ_NAMES),
+    "gptq-v2": Packing(partial(integers.read_gptq, wrapping=None), _GPTQ_NAMES),
     "awq": Packing(integers.read_awq, _AWQ_NAMES),
     "compressed-tensors": Packing(integers.read_compressed_tensors, _COMPRESSED_NAMES),
     "torch-int4": Packing(integers.read_torch_int4, _TORCH_NAMES),
-    "nf4": Packing(fp4.read_nf4, _NF4_NAMES),
-    "fp4": Packing(fp4.read_fp4, {"weight_packed": "weight", "qweight": "weight", "scales": "weight_scale"}),
+    "nf4": Packing(partial(fp4.read_bitsandbytes, kind="nf4"), _BITSANDBYTES_NAMES),
+    "fp4": Packing(fp4.read_fp4, _FP4_NAMES),
     **{name: Packing(partial(read_gguf, name=name), {"qweight": "weight"}) for name in GGUF_TYPES},
 }
 _NOT_PACKED = Packing(lambda named: named, {})
