@@ -7,7 +7,7 @@ ticket:
   summary: Padding a bf16 weight and bias from 3584 to 4608 rows with zeros changes the first 3584 outputs, for some M from 1661 to 1760.
 assumptions:
   - The ticket names no failing M, so its whole range is run, with small M and powers of two beside it.
-  - cuBLASLt with a bias epilogue and 1 MiB of workspace stands in for F.linear under a toolkit that has no PyTorch.
+  - cuBLASLt is also called directly, with a bias epilogue and 1 MiB of workspace as F.linear has, since CUDA 12.0 has no PyTorch.
 
 problem: {m: [1..32, 64, 128, 256, 512, 1024, 1661..1760, 2048, 4096], n: 3584, k: 3584, dtype: bf16}
 a: {uniform: [0, 1], seed: 1}

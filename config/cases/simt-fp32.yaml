@@ -6,11 +6,11 @@ ticket:
   toolkit: "12.4"
   summary: A CUTLASS SIMT kernel in fp32 fails allclose(atol=1e-6, rtol=1e-5) against nn.Linear, by about 1e-3.
 assumptions:
-  - The ticket gives no shapes, inputs or TF32 setting. Two stories give its figure, and both are run.
-  - "First story: unit normal data with K in the thousands, and TF32 off."
-  - "Second story: nn.Linear's default weights, and TF32 on for PyTorch's side."
+  - The ticket gives no shapes, inputs or TF32 setting. Two set-ups give its figure, and both are run.
+  - One has unit normal data with K in the thousands, and TF32 off.
+  - The other has nn.Linear's default weights, and TF32 on for PyTorch's side.
   - There is no bias, since the ticket's epilogue cannot add one.
-  - cuBLAS stands in for nn.Linear under a toolkit that has no PyTorch.
+  - cuBLAS is also called directly, since CUDA 12.0 has no PyTorch.
 
 problem: {m: 128, n: 4096, k: [256, 1024, 4096], dtype: fp32}
 a: {normal: [0, 1], seed: 1}
@@ -62,6 +62,11 @@ variants:
   bf16:
     label: the same kernel in bf16, which the ticket also mentions
     problem: {m: 128, n: 1024, k: 4096, dtype: bf16}
+  ptx:
+    label: the same kernel, compiled from PTX by the driver
+    only: [cutlass, cublas]
+    implementations:
+      cutlass: {ptx: true}
 
 models:
   one-chain: {cutlass: &chain fma out=fp32, linear: fma out=fp32}

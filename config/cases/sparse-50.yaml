@@ -4,7 +4,7 @@ ticket:
   url: https://github.com/AlibabaResearch/flash-llm/issues/14
   summary: Flash-LLM's sparse fp16 kernel agrees with cuBLAS at 90, 70 and 60% pruning, and is far off at 50%.
 assumptions:
-  - The kernel here is our own rewrite, from a description of Flash-LLM's storage and staging. It is not Flash-LLM's code.
+  - The kernel here is our own version, written from a description of Flash-LLM's storage and staging. It is not Flash-LLM's code.
   - The ticket names no GPU. Its cuBLAS is modelled as two halves of K joined in fp16, which is a fit to the ticket's totals.
 
 problem: {m: 7168, n: 8, k: 7168, dtype: fp16, sparsity: [50, 51, 52, 60, 70, 90]}
@@ -26,7 +26,7 @@ implementations:
   reference:
     backend: model
     plan: ampere split=2 join=fp16 out=fp16
-    label: It is a model of the reporter's cuBLAS, and was fitted to the ticket's totals.
+    label: It imitates the reporter's cuBLAS, and was fitted to the ticket's totals.
   cublas: {backend: cublas}
   cusparse:
     backend: cusparse

@@ -163,7 +163,7 @@ def test_the_sparse_rewrite_is_held_whole_without_what_only_its_worker_needs():
     series, point = next(case.jobs.points())
     text = write(case, Trial(series, point, series.implementations[:1], crash=True)).text
     assert "void expand_faulty(" in text and "void join_slices(" in text and "job.algorithm" not in text
-    assert "A rewrite of Flash-LLM's kernel" in text
+    assert "Our own version of Flash-LLM's kernel" in text
 
 
 def test_hostile_text_stays_in_one_comment():

@@ -2,6 +2,7 @@ import hashlib
 import io
 import json
 import os
+import sys
 import tarfile
 import threading
 import zipfile
@@ -24,6 +25,13 @@ cp main.cu worker && chmod +x worker
 """
 
 
+# A locked Python is this one, with the locked packages first on its path. A worker's `-sE` would hide those.
+PYTHON = f"""#!/bin/sh
+[ "$1" = -sE ] && shift
+PYTHONPATH="${{0%/bin/python}}/lib/python3.11/site-packages" exec {sys.executable} "$@"
+"""
+
+
 class Channels(ThreadingHTTPServer):
     """conda-forge and PyPI, on loopback."""
 
@@ -31,21 +39,30 @@ class Channels(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.files, self.listings, self.requests = {}, {}, []
+        self.files, self.listings, self.requests, self.repodata = {}, {}, [], {}
         self.cut_after, self.resumes, self.login, self.logins = None, True, None, []
 
-    def conda(self, name, files):
-        index = {"name": name, "version": "1", "build": "0", "build_number": 0, "subdir": "linux-64"}
+    def python(self, packages=None):
+        """`packages` are files that it comes with."""
+        site = {f"lib/python3.11/site-packages/{name}": text for name, text in (packages or {"README": ""}).items()}
+        return self.conda("interpreter", {"bin/python": PYTHON} | site)
+
+    def conda(self, name, files, version="1"):
+        index = {"name": name, "version": version, "build": "0", "build_number": 0, "subdir": "linux-64"}
         paths = [{"_path": path, "path_type": "hardlink"} for path in files]
         info = {"info/index.json": index, "info/paths.json": {"paths": paths, "paths_version": 1}}
         with tarfile.open(fileobj=(data := io.BytesIO()), mode="w:bz2") as archive:
             for path, text in (files | {path: json.dumps(value) for path, value in info.items()}).items():
                 member = tarfile.TarInfo(path)
-                member.size, member.mode = len(text), 0o755
-                archive.addfile(member, io.BytesIO(text.encode()))
-        return self._add(name, "1", "conda-forge/linux-64", f"{name}-1-0.tar.bz2", data.getvalue())
+                contents = text if isinstance(text, bytes) else text.encode()
+                member.size, member.mode = len(contents), 0o755
+                archive.addfile(member, io.BytesIO(contents))
+        package = self._add(name, version, "conda-forge/linux-64", f"{name}-{version}-0.tar.bz2", data.getvalue())
+        self.repodata[package.file] = index | {"size": package.size, "sha256": package.sha256, "depends": []}
+        self.files["/conda-forge/linux-64/repodata.json"] = json.dumps({"packages": self.repodata}).encode()
+        return package
 
-    def wheel(self, name, version, files, platform="manylinux1_x86_64", needs=()):
+    def wheel(self, name, version, files, platform="manylinux1_x86_64", needs=(), python=None, tag="py3-none"):
         info = f"{name.replace('-', '_')}-{version}.dist-info"
         metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
         metadata += [f"Requires-Dist: {requirement}" for requirement in needs]
@@ -55,9 +72,9 @@ class Channels(ThreadingHTTPServer):
                 member = zipfile.ZipInfo(path)
                 member.external_attr = (0o755 if text.startswith("#!") else 0o644) << 16
                 archive.writestr(member, text)
-        file = f"{name.replace('-', '_')}-{version}-py3-none-{platform}.whl"
+        file = f"{name.replace('-', '_')}-{version}-{tag}-{platform}.whl"
         package = self._add(name, version, "pypi", file, data.getvalue())
-        entry = {"filename": file, "url": f"../../pypi/{file}"}
+        entry = {"filename": file, "url": f"../../pypi/{file}", "requires-python": python}
         if self.has_pep_700:
             entry |= {"size": package.size, "upload-time": "2024-01-01T00:00Z"}
         self.listings.setdefault(name, []).append(entry | {"hashes": {"sha256": package.sha256}})

@@ -1,7 +1,6 @@
 """`bisect` over the releases of a package, from the index to the report."""
 
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +10,6 @@ from commandline import gemmrepro
 from gemmrepro.toolkits.lock import Lock
 from gemmrepro.toolkits.solve import COMPANIONS
 
-# The locked Python is this one, with the locked packages first on its path.
-PYTHON = f"""#!/bin/sh
-shift
-PYTHONPATH="${{0%/bin/python}}/lib/python3.11/site-packages" exec {sys.executable} "$@"
-"""
 CASE = """version: 1
 title: The end of K is lost
 problem: {m: 12, n: 20, k: [40, 48], dtype: fp32}
@@ -30,7 +24,7 @@ TILES = {"1.0": "1", "1.1": "1", "2.0": "16", "2.1": "16", "2.2": "absent", "3.0
 @pytest.fixture
 def case(project, channels, gpu):
     gpu()
-    packages = [channels.conda("interpreter", {"bin/python": PYTHON, "lib/python3.11/site-packages/README": ""})]
+    packages = [channels.python()]
     packages += [channels.wheel(name, np.__version__, {}) for name in COMPANIONS]
     Lock(packages=packages).save(Path("containers/tiny.torch.lock.yaml"))
     for release, tile in TILES.items():

@@ -21,8 +21,8 @@ def test_the_probe_reads_the_driver(gpu):
 
 
 def test_a_hidden_gpu_and_a_broken_driver_are_told_apart(gpu, monkeypatch):
-    gpu(error=803)
-    assert examine() == "the NVIDIA driver's cuInit gave error 803"
+    gpu(error=999)
+    assert examine() == "the NVIDIA driver's cuInit gave error 999"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert (probe(), examine()) == (None, "no GPU is visible")
 

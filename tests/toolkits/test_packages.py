@@ -8,6 +8,7 @@ import pytest
 from gemmrepro.cli.lock import lock
 from gemmrepro.errors import InputError
 from gemmrepro.runner.program import Program
+from gemmrepro.toolkits import pypi, releases
 from gemmrepro.toolkits.launcher import prepare
 from gemmrepro.toolkits.lock import Lock
 from gemmrepro.toolkits.solve import COMPANIONS
@@ -16,7 +17,7 @@ from gemmrepro.toolkits.solve import COMPANIONS
 @pytest.fixture
 def index(project, channels):
     """`tiny` gets a Python, whose torch asks for one release of `kernels`."""
-    python = channels.conda("interpreter", {"bin/python": "", "lib/python3.11/site-packages/README": ""})
+    python = channels.python({"sitecustomize.py": "import platform; platform.release = lambda: 'locked'"})
     torch = channels.wheel("torch", "1.0", {"torch.py": ""}, needs=["kernels==2.0"])
     Lock(packages=[python, torch]).save(project.root / "containers/tiny.torch.lock.yaml")
     for name in [*COMPANIONS, "tiles"]:
@@ -34,6 +35,25 @@ def test_a_package_comes_with_what_it_needs_and_changes_nothing_else(project, in
     versions = {name: wheel.version for name, wheel in project.torch_lock("tiny+kernels-1.0").wheels().items()}
     assert versions == dict.fromkeys(["kernels", "tiles", "torch", *COMPANIONS], "1.0")
     assert project.lock("tiny+kernels-1.0") == project.lock("tiny")
+
+
+def test_what_a_package_needs_is_decided_by_the_locked_python_and_not_by_this_one(project, channels, index):
+    needs = ["tiles; platform_release == 'locked'", "kernels; platform_release != 'locked'"]
+    channels.wheel("choosy", "1.0", {}, needs=needs)
+    lock("tiny", pip=["choosy"])
+    assert project.torch_lock("tiny+choosy-1.0").wheels().keys() == {"choosy", "tiles", "torch", *COMPANIONS}
+
+
+def test_the_newest_release_is_the_newest_that_the_locked_python_takes(channels):
+    channels.wheel("arrays", "0.1", {}, python=">=3.5.*")
+    channels.wheel("arrays", "0.2", {}, python="<3.11")
+    channels.wheel("arrays", "0.3", {}, tag="cp38-abi3")
+    channels.wheel("arrays", "0.4", {}, "any", tag="py2.py3-none", python=">=3.11.4, <4")
+    channels.wheel("arrays", "0.5", {}, python=">=3.12")
+    channels.wheel("arrays", "0.6", {}, tag="cp312-abi3")
+    channels.wheel("arrays", "0.7rc1", {})
+    assert [package.version for package in pypi.wheels("arrays")] == ["0.1", "0.3", "0.4"]
+    assert releases.newest("arrays") == "0.4"
 
 
 def test_pythons_that_differ_in_one_package_share_the_others(project, index):

@@ -32,7 +32,7 @@ def test_config_is_read_as_people_type_it(configured):
         ("runtime:", "runtime.*'apptainer', 'docker', 'podman' or 'none'"),
         ("runtime: singularity", "runtime.*'apptainer', 'docker', 'podman' or 'none', not 'singularity'"),
         ("toolkit: 12.4", "toolkit: unknown field .did you mean toolkits"),
-        ("toolkits: [12.5]", "toolkits: 12.5 has no lock; allowed: 12.0, 12.4, 12.6, 13.0, tiny, host"),
+        ("toolkits: [12.5]", "toolkits: 12.5 has no lock; allowed: 12.0, 12.4, 12.6, .*13.0, tiny, host"),
         ("recorded: maybe", "recorded: should be auto, true or false"),
         ("gpu: H100", "gpu: H100 is required, but found no GPU"),
         ("runtime: {12.4: podman}", "runtime: podman is not on PATH"),

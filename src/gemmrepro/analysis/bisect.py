@@ -11,6 +11,7 @@ from gemmrepro.analysis.single import run_case
 from gemmrepro.cases.case import Case
 from gemmrepro.errors import InputError
 from gemmrepro.results.runs import run_path
+from gemmrepro.results.schema import Row
 from gemmrepro.results.validity import is_current
 from gemmrepro.runner.machine import Machine
 from gemmrepro.runner.records import Run
@@ -18,7 +19,7 @@ from gemmrepro.runner.worker_pool import Unimportable
 from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.lock import Unresolvable
 from gemmrepro.toolkits.project import Project
-from gemmrepro.toolkits.releases import Library, variant
+from gemmrepro.toolkits.releases import DRIVER, Library, variant
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,21 @@ def base_toolkit(project: Project, library: str, good: str) -> str:
     fitting = [name for name in cuda if library != "cublas" or numbers(good)[:1] <= cuda[name] <= numbers(good)]
     if not fitting:
         raise InputError(f"no locked toolkit in the config suits {library} {good}; name one with --toolkit")
-    return max(fitting, key=cuda.__getitem__)
+    return max(fitting, key=lambda name: (cuda[name], "+" not in name))
+
+
+def own_driver(project: Project, machine: Machine, base: str) -> str:
+    """The release of libcuda that a toolkit loads there as it is."""
+    locked = "" if base == HOST else project.lock(base).driver_release
+    return locked or machine.libcuda or machine.driver
 
 
 def try_release(project: Project, case: Case, machine: Machine, base: str, library: str, release: str) -> Step:
     """Runs the ticket's own points alone. The results stay in results/bisect/, and the report gets the run."""
+    name = Library.read(library).name
     try:
-        toolkit = variant(project, base, library, release)
+        is_base = name == DRIVER and release == own_driver(project, machine, base)
+        toolkit = base if is_base else variant(project, base, library, release)
     except Unresolvable as error:
         return Step(release, "skipped", str(error))
     if reason := project.obstacle(machine, toolkit):
@@ -88,15 +97,21 @@ def try_release(project: Project, case: Case, machine: Machine, base: str, libra
     outcomes: dict[str, Literal["good", "bad"]] = {"reproduced": "bad", "not-reproduced": "good"}
     if (symptom := comparisons[0]["symptom"]) not in outcomes:
         return Step(release, "skipped", next(filter(None, (row["reason"] for row in rows)), symptom))
-    # cuBLASLt comes in cuBLAS's package, and a worker may load only one of them.
-    names = ("cublas", "cublasLt") if library == "cublas" else (Library.read(library).name,)
-    loaded = {each["version"] for row in rows for each in row["libraries"] if each["name"] in names}
+    loaded = _loaded_releases(rows, name)
     if not case.symptom.crash and not any(numbers(each)[:3] == numbers(release)[:3] for each in loaded):
         return Step(release, "skipped", f"the workers loaded {' and '.join(sorted(loaded)) or f'no {library}'}")
     if case.path.resolve() in [path.resolve() for path in project.cases.values()]:
         _add_to_results(project.results, folder, case, machine.name, toolkit)
     defects = (row["cause"] for row in rows if row["verdict"] == "defect")
     return Step(release, outcomes[symptom], next(defects, ""))
+
+
+def _loaded_releases(rows: list[Row], library: str) -> set[str]:
+    if library == DRIVER:
+        return {row["driver"] for row in rows if row["driver"]}
+    # cuBLASLt comes in cuBLAS's package, and a worker may load only one of them.
+    names = ("cublas", "cublasLt") if library == "cublas" else (library,)
+    return {each["version"] for row in rows for each in row["libraries"] if each["name"] in names}
 
 
 def _add_to_results(results: Path, folder: Path, case: Case, machine: str, toolkit: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from gemmrepro.cases.case import Case
 from gemmrepro.judge.judgement import Judgement
+from gemmrepro.judge.passing import held_to
 from gemmrepro.operation.difference import Difference
 from gemmrepro.results.runs import MODELLED, StoredRun
 from gemmrepro.results.schema import Row
@@ -106,7 +107,7 @@ def _driver(worker: dict[str, Any], machine: dict[str, Any]) -> str | None:
 
 def _verdict(job: Implementation, result: Result, output: Output, judgements: dict[Key, Judgement]) -> Row:
     full = judgements.get(output.key)
-    judgement = full or output.screen
+    judgement = held_to(full or output.screen, job.permitted)
     replay, errors = judgement.replay, judgement.errors
     row = {
         "inputs_sha256": output.inputs_sha256,
@@ -119,9 +120,10 @@ def _verdict(job: Implementation, result: Result, output: Output, judgements: di
         "reasons": _json([vars(reason) for reason in judgement.reasons]),
         "where": _json(judgement.where),
         "narrow": judgement.narrow,
-        "permitted": judgement.permitted_by(job.permitted),
+        "permitted": judgement.permitted,
         "plan": replay and replay.plan,
         "plan_description": replay and replay.description,
+        "plan_shown": replay and replay.decisive,
         "other_plans": replay.alternatives if replay else [],
         "max_error": errors.max_abs,
         "mean_error": errors.mean_abs,

@@ -12,7 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from gemmrepro.backends.base import Backend
+from gemmrepro.backends.description import CallDescription, Change, Detail
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 
@@ -38,6 +41,7 @@ class CudaCall:
     cutlass: bool = False  # needs CUTLASS's headers
     target: Target = "any"
     logs_algorithm: bool = False  # in cuBLASLt's log
+    ptx: bool = False  # nvcc stops at PTX, and the driver compiles that
 
 
 class CudaBackend(Backend):
@@ -53,7 +57,7 @@ class CudaBackend(Backend):
         if call.logs_algorithm:
             headers.insert(1, CUDA_HARNESS / "blas_log.cuh")
         files = {"main.cu": _worker(call, headers)} | _with_includes(headers) | call.user_code
-        return Program(self.backend, "cuda", files, [*call.libraries, "cupti"], cutlass=call.cutlass)
+        return Program(self.backend, "cuda", files, [*call.libraries, "cupti"], cutlass=call.cutlass, ptx=call.ptx)
 
     def names_used(self, problem: Problem) -> set[str]:
         """The backend, its options, the formats, operands and settings, and `batch` and `named` where they apply."""
@@ -64,6 +68,22 @@ class CudaBackend(Backend):
         if problem.is_complex or any(not has_own_field(problem, name) for name in problem.tensor_names):
             names.add("named")  # operands are looked up by name
         return names
+
+
+class OwnKernels(CudaBackend):
+    """A backend whose kernels are compiled with its worker. A library's come ready made."""
+
+    ptx: bool = Field(False, description="Let the driver compile the kernels from PTX, in place of the toolkit.")
+
+    def describe(self, problem: Problem) -> CallDescription:
+        function, details = super().describe(problem)
+        if self.ptx:
+            details += (Detail("Compiled by", "the driver, from PTX"),)
+        return CallDescription(function, details)
+
+    def _describe_shared_options(self) -> list[Change]:
+        how = "to PTX alone, so that the driver compiles that" if self.ptx else "to machine code with nvcc"
+        return [*super()._describe_shared_options(), Change("ptx", f"Compile the kernel {how}")]
 
 
 def has_own_field(problem: Problem, tensor: str) -> bool:

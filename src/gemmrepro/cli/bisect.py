@@ -24,7 +24,7 @@ def bisect(
     bad: Annotated[
         str, typer.Option(help="A release with it. If it is the earlier one, the fix is sought.", show_default=False)
     ],
-    library: Annotated[str, typer.Option(help="cublas, cutlass, or any package on PyPI.")] = "cublas",
+    library: Annotated[str, typer.Option(help="cublas, cutlass, driver, or any package on PyPI.")] = "cublas",
     toolkit: Annotated[str | None, typer.Option(help="The locked toolkit that gives everything else.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")] = False,
 ) -> None:
@@ -35,7 +35,7 @@ def bisect(
         raise InputError(f"bisect needs a GPU, but {machine}")
     seeks_fix = parse(bad) < parse(good)
     base = toolkit or search.base_toolkit(project, library, bad if seeks_fix else good)
-    candidates = releases(project, base, library, good, bad)
+    candidates = releases(project, base, library, good, bad, search.own_driver(project, machine, base))
     if len(candidates) < 2:
         raise InputError(f"--good {good} and --bad {bad} must be different releases")
 

@@ -23,8 +23,11 @@ def lock(
     pip: Annotated[
         list[str] | None, typer.Option(metavar="PACKAGE", help="Add this from PyPI, as in triton==3.2.0. Repeatable.")
     ] = None,
+    driver: Annotated[
+        str | None, typer.Option(metavar="RELEASE", help="Load this release of NVIDIA's driver, such as 595.45.04.")
+    ] = None,
 ) -> None:
-    """Lock another CUDA version, or one with another release of cuBLAS, CUTLASS, torch or any PyPI package."""
+    """Lock another CUDA version, or one with another driver, cuBLAS, CUTLASS, torch or any PyPI package."""
     project = Project.load()
     if name is not None and (name in (HOST, "default") or not re.fullmatch(r"\w[\w.+-]*(?<!\.torch)", name)):
         raise InputError(f"--name: {name!r} cannot name a toolkit. Use letters, digits, `.`, `+` and `-`.")
@@ -40,6 +43,7 @@ def lock(
 
     asked = {"cublas": cublas, "cutlass": cutlass, "torch": torch}
     asked |= {requirement: releases.newest(requirement) for requirement in pip or []}
+    asked[releases.DRIVER] = driver
     suffix, new, new_torch = releases.vary(*base, {library: release for library, release in asked.items() if release})
     name, folder = name or toolkit + suffix, project.root / "containers"
     for path, wanted in ((folder / f"{name}.lock.yaml", new), (folder / f"{name}.torch.lock.yaml", new_torch)):

@@ -42,6 +42,8 @@ RESULTS = _schema(
     {
         "reason": _TEXT,
         "log": _TEXT,
+        "failure": _TEXT,
+        "exception": _TEXT,
         "implementation": _TEXT,
         "base": _TEXT,
         "control": _TEXT,
@@ -81,6 +83,7 @@ RESULTS = _schema(
         "permitted": _FLAG,
         "plan": _TEXT,
         "plan_description": _TEXT,
+        "plan_shown": _FLAG,
         "other_plans": pa.list_(_TEXT),
         "max_error": _REAL,
         "mean_error": _REAL,

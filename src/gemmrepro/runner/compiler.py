@@ -32,7 +32,9 @@ class Compiler:
     def command(self, program: Program, machine: Machine | None, cutlass: Path | None, folder: Path) -> list[str]:
         """Compiles main.cu in `folder` to `worker`."""
         command = [*self.wrapper, "env", "-C", str(folder), "TMPDIR=.", *self.nvcc, "-std=c++17", "-O2"]
-        command += ["-cudart", "static", *(f"-gencode=arch=compute_{a},code=sm_{a}" for a in _architectures(machine))]
+        code = "compute" if program.ptx else "sm"
+        command += ["-cudart", "static"]
+        command += [f"-gencode=arch=compute_{each},code={code}_{each}" for each in _architectures(machine)]
         command += [f"-I{include}" for include in self.includes]
         if cutlass:
             command += [f"-I{cutlass}/include", f"-I{cutlass}/tools/util/include", "--expt-relaxed-constexpr"]

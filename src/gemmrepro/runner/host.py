@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +14,7 @@ from pathlib import Path
 from gemmrepro.runner.cache import cache_folder
 from gemmrepro.runner.compiler import Compiler, executable, script
 from gemmrepro.runner.launch import Launch, Unavailable
-from gemmrepro.runner.machine import Machine
+from gemmrepro.runner.machine import Machine, examine
 from gemmrepro.runner.program import Program
 
 NVIDIA_LIBRARIES = ("cublas", "cublasLt", "cupti", "cusparse")
@@ -53,17 +53,40 @@ def launch(program: Program, machine: Machine | None) -> Launch | Unavailable:
     return Launch([str(built)], env={"LD_LIBRARY_PATH": ":".join(filter(None, folders))})
 
 
-def obstacle(machine: Machine, cuda: str) -> str | None:
-    """Why this CUDA version cannot run on the machine. The ranges are those of `nvcc --list-gpu-arch`."""
+def obstacle(machine: Machine, cuda: str, driver: str = "") -> str | None:
+    """Why this CUDA version cannot run on the machine, with its own libcuda or with that of the release `driver`.
+
+    The ranges of GPUs are those of `nvcc --list-gpu-arch`.
+    """
+    if driver:
+        if reason := driver_obstacle(machine, driver):
+            return reason
+        machine = replace(machine, libcuda=driver, cuda="")
     version, capability = (tuple(map(int, text.split(".")[:2])) for text in (cuda, machine.capability))
     if not machine.drives(cuda):
-        return f"CUDA {cuda} needs a newer driver than {machine.driver}"
+        return f"CUDA {cuda} needs a newer driver than {machine.libcuda or machine.driver}"
     first = {"10.0": (12, 8), "10.1": (12, 8), "12.0": (12, 8), "10.3": (12, 9), "12.1": (12, 9), "11.0": (13, 0)}
     if version < (needed := first.get(machine.capability, (0, 0))):
         return f"{machine.gpu} (sm_{machine.architecture}) needs CUDA {needed[0]}.{needed[1]} or later, not {cuda}"
     if capability < ((7, 5) if version >= (13, 0) else (5, 0)):
         return f"CUDA {cuda} no longer compiles for {machine.gpu} (sm_{machine.architecture})"
     return None
+
+
+def driver_obstacle(machine: Machine, release: str) -> str | None:
+    """Why NVIDIA's rules for forward compatibility exclude this libcuda there. They are known with no download."""
+    wanted, module = (tuple(map(int, re.findall(r"\d+", text))) for text in (release, machine.driver))
+    if wanted < module:
+        return f"driver {release} is older than the kernel's module, {machine.driver}, and so cannot run on it"
+    if wanted != module and re.search("GeForce|TITAN", machine.gpu):
+        return f"another driver needs a data-centre GPU, which {machine.gpu} is not"
+    return None
+
+
+def driver_refusal(release: str, folder: Path) -> str | None:
+    """What the libcuda in `folder` says against this machine. Only it knows every module and GPU that it takes."""
+    found = examine(folder)
+    return f"driver {release} does not start here: {found}" if isinstance(found, str) else None
 
 
 def fingerprint() -> str:

@@ -1,6 +1,7 @@
 """How to start a worker, or why it cannot be started."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
@@ -11,6 +12,12 @@ from gemmrepro.machine import cores
 from gemmrepro.runner.program import Program
 
 _MAX_COMPILERS = 8  # each takes about 1 GB on CUTLASS
+# The settings of NVIDIA's Multi-Process Service that hold only numbers. The others name folders or single GPUs.
+_MPS_SETTINGS = (
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+    "CUDA_MPS_CLIENT_PRIORITY",
+    "CUDA_MPS_ENABLE_PER_CTX_DEVICE_MULTIPROCESSOR_PARTITIONING",
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,19 @@ def launch_all(
     """Side by side, since a first launch compiles."""
     with ThreadPool(min(cores(), _MAX_COMPILERS)) as pool:
         return dict(zip(programs, pool.map(launch, programs.values(), chunksize=1), strict=True))
+
+
+def mps_variables() -> dict[str, str]:
+    """Those that every worker inherits. With a share of the GPU, libraries choose other kernels."""
+    return {name: value for name, value in sorted(os.environ.items()) if name.startswith("CUDA_MPS_")}
+
+
+def recorded_mps_variables() -> dict[str, str]:
+    """As a run may hold them. Of one that may be private, only its name is kept."""
+    return {
+        name: value if name in _MPS_SETTINGS and re.fullmatch(r"[\d.]+", value) else "set"
+        for name, value in mps_variables().items()
+    }
 
 
 def driver_folders() -> list[str]:

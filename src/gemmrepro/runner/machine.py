@@ -3,15 +3,23 @@
 import ctypes
 import hashlib
 import json
+import os
 import re
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 TIMEOUT_S = 60
 LIBCUDA = "libcuda"  # the name of the driver's library among those that a worker has loaded
 # The oldest driver for each major version, from "CUDA Minor Version Compatibility" in NVIDIA's release notes.
 FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
+# From CUresult in cuda.h: what cuInit says where there is no GPU, or libcuda does not suit the machine.
+_REFUSALS = {
+    100: "no GPU is visible",
+    803: "libcuda does not work with this release of the kernel's module (error 803)",
+    804: "this GPU takes no libcuda that is newer than the kernel's module (error 804)",
+}
 
 
 @dataclass(frozen=True)
@@ -20,14 +28,16 @@ class Machine:
     capability: str  # 9.0
     sm_count: int
     mig: str  # 1g.10gb, or empty for a whole GPU
-    driver: str  # 580.95.05
+    driver: str  # 580.95.05, the release of the kernel's module
     cuda: str = ""  # the newest version that the driver supports, where it was asked
+    libcuda: str = ""  # the release of the libcuda that programs load here, if it is not the module's
 
     @property
     def name(self) -> str:
         """A folder name. It says nothing of the host, so equal machines share it."""
-        words = re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", f"{self.gpu} {self.mig} {self.driver}".lower())
-        identity = json.dumps([self.gpu, self.capability, self.sm_count, self.mig, self.driver])
+        drivers = [self.driver, self.libcuda] if self.libcuda else [self.driver]
+        words = re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", " ".join([self.gpu, self.mig, *drivers]).lower())
+        identity = json.dumps([self.gpu, self.capability, self.sm_count, self.mig, *drivers])
         readable = [word for word in words if word not in ("nvidia", "geforce")]
         return f"{'-'.join(readable)[:60] or 'gpu'}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
 
@@ -36,12 +46,17 @@ class Machine:
         """As in sm_90."""
         return self.capability.replace(".", "")
 
+    def is_here(self) -> bool:
+        """A declared machine is reached through a scheduler, so it may not be."""
+        found = probe()
+        return found is not None and found.name == self.name
+
     def drives(self, cuda: str) -> bool:
         """Within a major version, any driver runs any toolkit's compiled code."""
         major = int(cuda.split(".")[0])
         if self.cuda:
             return int(self.cuda.split(".")[0]) >= major
-        return int(self.driver.split(".")[0]) >= FIRST_DRIVER.get(major, 0)
+        return int((self.libcuda or self.driver).split(".")[0]) >= FIRST_DRIVER.get(major, 0)
 
 
 def probe() -> Machine | None:
@@ -50,10 +65,17 @@ def probe() -> Machine | None:
     return found if isinstance(found, Machine) else None
 
 
-def examine() -> Machine | str:
-    """The GPU, or why there is none. A process of its own asks, so a stuck driver cannot take ours with it."""
+def examine(driver: Path | None = None) -> Machine | str:
+    """The GPU, or why there is none, as the installed libcuda sees it, or the one in the folder `driver`.
+
+    A process of its own asks, so a stuck driver cannot take ours with it.
+    """
+    env = dict(os.environ)
+    if driver:
+        env["LD_LIBRARY_PATH"] = ":".join(filter(None, [str(driver), env.get("LD_LIBRARY_PATH")]))
     try:
-        done = subprocess.run([sys.executable, "-IS", __file__], capture_output=True, text=True, timeout=TIMEOUT_S)
+        command = [sys.executable, "-IS", __file__]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT_S)
     except subprocess.TimeoutExpired:
         return f"the NVIDIA driver gave no answer in {TIMEOUT_S} s"
     if done.returncode:
@@ -71,8 +93,8 @@ def _ask_driver() -> list[str | int]:
 
     def call(library: ctypes.CDLL, function: str, *arguments: object) -> None:
         if status := library[function](*arguments):
-            no_device = library is cuda and status == 100
-            sys.exit("no GPU is visible" if no_device else f"the NVIDIA driver's {function} gave error {status}")
+            known = _REFUSALS.get(status) if library is cuda else None
+            sys.exit(known or f"the NVIDIA driver's {function} gave error {status}")
 
     def attribute(code: int) -> int:
         call(cuda, "cuDeviceGetAttribute", ctypes.byref(number), code, device)
@@ -87,7 +109,10 @@ def _ask_driver() -> list[str | int]:
     call(nvml, "nvmlInit_v2")
     call(nvml, "nvmlSystemGetDriverVersion", text, len(text))
     newest = f"{number.value // 1000}.{number.value % 1000 // 10}"
-    return [gpu, f"{major}.{minor}", sm_count, mig, text.value.decode(), newest]
+    module = text.value.decode()  # NVML gives the module's release, whichever libcuda is loaded
+    loaded = re.search(r"/libcuda\.so\.(\d{3,}\.[\d.]+)$", Path("/proc/self/maps").read_text(errors="replace"), re.M)
+    libcuda = loaded[1] if loaded and loaded[1] != module else ""
+    return [gpu, f"{major}.{minor}", sm_count, mig, module, newest, libcuda]
 
 
 if __name__ == "__main__":

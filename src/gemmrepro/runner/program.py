@@ -20,6 +20,7 @@ class Program:
     libraries: list[str] = field(default_factory=list)  # to link, as in -l; for `python`, the packages that it needs
     cutlass: bool = False  # needs CUTLASS's headers
     needs_gpu: bool = True
+    ptx: bool = False  # it is compiled only as far as PTX, which leaves the rest to the driver
 
     @property
     def key(self) -> str:

@@ -1,6 +1,8 @@
 """Solving and installing conda packages, with py-rattler."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import rattler
@@ -20,16 +22,28 @@ def solve(specs: list[str]) -> list[Package]:
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
         for name, version in SYSTEM.items()
     ]
-    gateway = rattler.Gateway(cache_dir=cache_folder() / "repodata")
-    channel = f"{CONDA.private_url}/conda-forge"
-    try:
+    with _conda_forge() as (gateway, channel):
         records = asyncio.run(rattler.solve([channel], specs, gateway, ["linux-64", "noarch"], virtual_packages=system))
+    return sorted(map(_package, records), key=lambda package: package.name)
+
+
+def releases(name: str) -> list[Package]:
+    """The last build of each release of a package, oldest release first."""
+    with _conda_forge() as (gateway, channel):
+        (records,) = asyncio.run(gateway.query([channel], ["linux-64"], [name], recursive=False))
+    in_order = sorted(records, key=lambda record: (record.version, record.build_number))
+    return list({str(record.version): _package(record) for record in in_order}.values())
+
+
+@contextmanager
+def _conda_forge() -> Iterator[tuple[rattler.Gateway, str]]:
+    try:
+        yield rattler.Gateway(cache_dir=cache_folder() / "repodata"), f"{CONDA.private_url}/conda-forge"
     except SolverError as error:
         raise Unresolvable(f"conda-forge has no such packages: {without_secrets(error).splitlines()[0]}") from None
     except GatewayError as error:
         cause = without_secrets(error)
         raise InputError(f"cannot reach conda-forge ({cause}). Check the network or CONDA_CHANNEL_ALIAS.") from None
-    return sorted(map(_package, records), key=lambda package: package.name)
 
 
 def install(files: dict[Package, Path], folder: Path, prefix: Path) -> None:

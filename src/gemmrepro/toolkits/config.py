@@ -35,11 +35,12 @@ class DeclaredMachine(_Strict):
     sm_count: int = Field(gt=0)
     mig: str = ""
     driver: str = Field(pattern=r"^\d+(\.\d+)*$")
+    libcuda: str = Field("", pattern=r"^(\d+(\.\d+)*)?$")
     resources: dict[str, str | int] = {}
 
     @property
     def machine(self) -> Machine:
-        return Machine(self.gpu, self.capability, self.sm_count, self.mig, self.driver)
+        return Machine(self.gpu, self.capability, self.sm_count, self.mig, self.driver, libcuda=self.libcuda)
 
 
 class Config(_Strict):

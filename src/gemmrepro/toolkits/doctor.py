@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib.metadata import distributions
 
+from packaging.version import Version
+
 from gemmrepro.runner import host
 from gemmrepro.runner.cache import cache_folder
-from gemmrepro.runner.machine import examine
+from gemmrepro.runner.machine import Machine, examine
 from gemmrepro.toolkits import download, folders, images, runtimes
 from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.launcher import image_of
@@ -34,7 +36,8 @@ def machine_notes() -> Iterator[Note]:
         )
     else:
         yield Note("GPU", f"{found.gpu} {found.mig}".strip() + f", sm_{found.architecture}, {found.sm_count} SMs")
-        yield Note("Driver", f"{found.driver}, for CUDA up to {found.cuda}")
+        module = f", on the kernel's module {found.driver}" if found.libcuda else ""
+        yield Note("Driver", f"{found.libcuda or found.driver}, for CUDA up to {found.cuda}{module}")
         entry = {field: value for field, value in asdict(found).items() if value and field != "cuda"}
         yield Note("In `machines`", f"- {json.dumps(entry)}")
     for runtime in ("apptainer", "podman", "docker"):
@@ -51,6 +54,26 @@ def machine_notes() -> Iterator[Note]:
     yield Note("Host CUTLASS", str(cutlass or "none"), "" if cutlass else host.NO_CUTLASS)
     torch = next((found.version for found in distributions(name="torch")), None)
     yield Note("Host torch", torch or "none", "" if torch else host.NO_TORCH)
+
+
+def driver_notes(project: Project) -> Iterator[Note]:
+    """Which of the locked drivers each machine would take."""
+    toolkits = {driver: name for name in reversed(project.lock_files()) if (driver := project.lock(name).driver)}
+    for machine in project.machines:
+        for driver in sorted(toolkits, key=lambda package: Version(package.version)):
+            yield _driver_note(machine, driver, toolkits[driver])
+
+
+def _driver_note(machine: Machine, driver: Package, toolkit: str) -> Note:
+    topic = "Other driver"
+    can_be_asked = folders.location("drivers", [driver]).exists() and machine.is_here()
+    reason = host.driver_obstacle(machine, driver.version)
+    if can_be_asked and not reason:
+        reason = host.driver_refusal(driver.version, folders.driver(driver))
+    if reason:
+        return Note(topic, f"{driver.version} would not work: {reason}")
+    works = "works" if can_be_asked else "should work"
+    return Note(topic, f"{driver.version} {works} on {machine.gpu}, as in the toolkit {toolkit}")
 
 
 def report_notes(project: Project) -> Iterator[Note]:
@@ -85,6 +108,7 @@ def report_notes(project: Project) -> Iterator[Note]:
 def _uninstalled(project: Project, toolkit: str) -> set[Package]:
     lock, image, torch = project.lock(toolkit), image_of(project, toolkit), project.torch_lock(toolkit)
     parts = {"cutlass": [lock.cutlass], "libraries": [lock.cublas] if lock.cublas else []}
+    parts["drivers"] = [lock.driver] if lock.driver else []
     if not (image and image.exists()):
         parts["toolkits"] = lock.packages
     if image and image.runtime == "apptainer" and not shutil.which("apptainer"):

@@ -80,6 +80,16 @@ def library(package: Package) -> Path:
     return _single("libraries", package, _unpack_library)
 
 
+def driver(package: Package) -> Path:
+    """The folder that holds its libcuda."""
+    home = location("drivers", [package])
+
+    def make(folder: Path) -> None:
+        _install([package], folder, home)
+
+    return once(home, make) / "cuda-compat"
+
+
 def cutlass(package: Package) -> Path:
     """CUTLASS's headers, laid out as in its repository."""
     headers = r"cutlass_library/source/((?:tools/util/)?include/.+)"

@@ -1,7 +1,7 @@
 """From programs to workers that can be started, fetching and building whatever is missing."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 from gemmrepro.runner import host
 from gemmrepro.runner.cache import cache_folder
 from gemmrepro.runner.compiler import Compiler, executable, script
-from gemmrepro.runner.launch import NO_GPU, Launch, Unavailable, driver_folders, launch_all
+from gemmrepro.runner.launch import NO_GPU, Launch, Unavailable, driver_folders, launch_all, mps_variables
 from gemmrepro.runner.machine import Machine
 from gemmrepro.runner.program import Program
 from gemmrepro.toolkits import folders, runtimes
@@ -28,10 +28,12 @@ def prepare(
     wanted = {program.key: program for program in programs if program.kind != "builtin"}
     if reason := project.obstacle(machine, toolkit):
         return dict.fromkeys(wanted, Unavailable("not-run", reason))
-    launch: Callable[[Program], Launch | Unavailable] = partial(_on_host, machine)
-    if toolkit != HOST:
-        launch = _Locked(project, toolkit, machine, project.lock(toolkit), image_of(project, toolkit)).launch
-    return launch_all(launch, wanted)
+    if toolkit == HOST:
+        return launch_all(partial(_on_host, machine), wanted)
+    lock = project.lock(toolkit)
+    if wanted and (reason := _driver_refusal(lock, machine)):
+        return dict.fromkeys(wanted, Unavailable("not-run", reason))
+    return launch_all(_Locked(project, toolkit, machine, lock, image_of(project, toolkit)).launch, wanted)
 
 
 def fetch(project: Project, toolkit: str) -> Path:
@@ -42,6 +44,8 @@ def fetch(project: Project, toolkit: str) -> Path:
     folders.cutlass(lock.cutlass)
     if lock.cublas:
         folders.library(lock.cublas)
+    if lock.driver:
+        folders.driver(lock.driver)
     wanted = torch and (project.config.torch or "torch" not in torch.wheels())
     if torch and wanted and project.config.machines:  # otherwise, when a case first needs it
         folders.environment("torch", torch)
@@ -57,6 +61,13 @@ def is_ready(project: Project, toolkit: str) -> bool:
 def image_of(project: Project, toolkit: str) -> Image | None:
     runtime = project.runtime(toolkit)
     return None if runtime == "none" else Image(runtime, project.lock(toolkit))
+
+
+def _driver_refusal(lock: ToolkitLock, machine: Machine | None) -> str | None:
+    """A locked driver can be asked only beside the machine's GPU. Compiling may happen anywhere."""
+    if not (lock.driver and machine and machine.is_here()):
+        return None
+    return host.driver_refusal(lock.driver.version, folders.driver(lock.driver))
 
 
 def _on_host(machine: Machine | None, program: Program) -> Launch | Unavailable:
@@ -92,12 +103,12 @@ class _Locked:
         lock = self.project.torch_lock(self.toolkit) or Lock(packages=[])
         wheels = lock.wheels()
         if program.kind == "torch" and "torch" not in wheels:
-            return Unavailable("unsupported", f"the toolkit {self.toolkit} locks no build of torch")
+            return Unavailable("unsupported", f"the toolkit {self.toolkit} has no PyTorch")
         for name in program.libraries:
             # CuPy's packages are named after their CUDA, as in cupy-cuda12x.
             if not any(wheel.partition("-cuda")[0] == name for wheel in wheels):
                 fix = f"`gemmrepro lock {self.toolkit} --pip {name}` adds it"
-                return Unavailable("unsupported", f"the toolkit {self.toolkit} locks no {name}; {fix}")
+                return Unavailable("unsupported", f"the toolkit {self.toolkit} has no {name}; {fix}")
         if "torch" in wheels and not self.project.config.torch:
             return Unavailable("not-run", "torch is left out (`torch: false` in config/config.yaml)")
         if program.needs_gpu and not self.machine:
@@ -116,17 +127,23 @@ class _Locked:
         # Triton links with `-lcuda`, and a machine may have only the driver's libcuda.so.1.
         env["LIBRARY_PATH"] = str(prefix / folders.TARGET / "lib/stubs")
         if self.image:  # Triton would otherwise ask ldconfig, which an image lacks
-            env["TRITON_LIBCUDA_PATH"] = runtimes.driver_folders(self.image.runtime)[0]
+            env["TRITON_LIBCUDA_PATH"] = self._driver_folders()[0]
         return env
 
     def _start(self, program: Program, command: list[str], libraries: list[Path]) -> Launch:
-        drivers = runtimes.driver_folders(self.image.runtime) if self.image else driver_folders()
-        env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-        env["LD_LIBRARY_PATH"] = ":".join([*map(str, libraries), *drivers])
+        env = {name: os.environ[name] for name in PASSED_ON if name in os.environ} | mps_variables()
+        env["LD_LIBRARY_PATH"] = ":".join([*map(str, libraries), *self._driver_folders()])
         if not self.image:
             return Launch(command, env=env)
-        wrapper = self.image.wrapper(self.project.root, gpu=program.needs_gpu)
+        # A worker that cannot reach MPS's pipes would quietly run without MPS.
+        pipes = [Path(folder).absolute() for folder in [env.get("CUDA_MPS_PIPE_DIRECTORY")] if folder]
+        wrapper = self.image.wrapper(self.project.root, *filter(Path.is_dir, pipes), gpu=program.needs_gpu)
         return Launch(command, wrapper, env, f"{self.image.runtime}:{digest(self.lock.packages)}")
+
+    def _driver_folders(self) -> list[str]:
+        """With the one that has libcuda first. A locked driver lies in the cache, which every container shows."""
+        locked = [str(folders.driver(self.lock.driver))] if self.lock.driver else []
+        return locked + (runtimes.driver_folders(self.image.runtime) if self.image else driver_folders())
 
     def _prefix(self) -> Path:
         return folders.PREFIX_IN_IMAGE if self.image else folders.toolkit(self.lock)

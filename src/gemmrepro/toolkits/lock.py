@@ -35,7 +35,7 @@ class Lock(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1  # 2 if it has a driver, which earlier releases could not load
     packages: list[Package]
 
     def wheels(self) -> dict[str, Package]:
@@ -49,11 +49,20 @@ class Lock(BaseModel):
 
 
 class ToolkitLock(Lock):
-    """`packages` make the image. The two libraries lie beside it, so that changing one needs no new image."""
+    """`packages` make the image. The others lie beside it, so that changing one needs no new image."""
 
     cuda: Annotated[str, StringConstraints(pattern=r"^\d+\.\d+$")]
     cutlass: Package
     cublas: Package | None = None  # loaded in place of the image's own
+    driver: Package | None = None  # its libcuda is loaded in place of the machine's own
+
+    @property
+    def driver_release(self) -> str:
+        """Empty if it runs with the machine's own."""
+        return self.driver.version if self.driver else ""
+
+    def every_package(self) -> list[Package]:
+        return [*self.packages, *filter(None, [self.cutlass, self.cublas, self.driver])]
 
 
 def digest(packages: Iterable[Package]) -> str:

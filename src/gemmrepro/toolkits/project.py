@@ -93,7 +93,10 @@ class Project:
             return None
         if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
             return "locked toolkits need Linux on x86-64"
-        return host.obstacle(machine, self.lock(toolkit).cuda) if machine else None
+        if not machine:
+            return None
+        lock = self.lock(toolkit)
+        return host.obstacle(machine, lock.cuda, lock.driver_release)
 
     def runtime(self, toolkit: str) -> Runtime:
         return "none" if toolkit == HOST else runtimes.choose(self.runtime_choice(toolkit))

@@ -9,18 +9,19 @@ from packaging.utils import canonicalize_name
 
 from gemmrepro.cases.document import load_document
 from gemmrepro.errors import InputError
-from gemmrepro.runner.cache import cache_folder, once
-from gemmrepro.toolkits import pypi
+from gemmrepro.runner.cache import once
+from gemmrepro.toolkits import drivers, pypi
 from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.lock import Lock, Package, ToolkitLock, digest
 from gemmrepro.toolkits.project import Project
 
+DRIVER = "driver"
 # These lie beside the image, for the CUDA workers. Any other library is a package of the toolkit's Python.
 CUDA_LIBRARIES = ("cublas", "cutlass")
 
 
 class Library(NamedTuple):
-    """`cublas`, `cutlass`, or any name on PyPI."""
+    """`cublas`, `cutlass`, `driver`, or any name on PyPI."""
 
     name: str
     extras: tuple[str, ...] = ()
@@ -41,11 +42,19 @@ def newest(text: str) -> str:
     return fitting[-1]
 
 
-def releases(project: Project, base: str, library: str, first: str, last: str) -> list[str]:
-    """From `first` to `last`, which must both exist, oldest first."""
-    name = _wheel(_base(project, base), Library.read(library))
-    low, high = sorted(pypi.parse(pypi.wheel(name, release).version) for release in (first, last))
-    return [package.version for package in pypi.wheels(name, first, last) if low <= pypi.parse(package.version) <= high]
+def releases(project: Project, base: str, library: str, first: str, last: str, own_driver: str = "") -> list[str]:
+    """From `first` to `last`, which must both exist, oldest first. `own_driver` is a driver that needs no package."""
+    lock, read = _base(project, base), Library.read(library)
+    if read.name == DRIVER:
+        own = {pypi.parse(own_driver): own_driver} if own_driver else {}
+        ends = [drivers.package(end).version for end in (first, last) if pypi.parse(end) not in own]
+        found = {pypi.parse(package.version): package.version for package in drivers.packages(*ends)} | own
+    else:
+        name = _wheel(lock, read)
+        ends = [pypi.wheel(name, end).version for end in (first, last)]
+        found = {pypi.parse(package.version): package.version for package in pypi.wheels(name, *ends)}
+    low, high = sorted(map(pypi.parse, (first, last)))
+    return [found[release] for release in sorted(found) if low <= release <= high]
 
 
 def variant(project: Project, base: str, library: str, release: str) -> str:
@@ -60,9 +69,11 @@ def vary(lock: ToolkitLock, python: Lock | None, changes: dict[str, str]) -> tup
     suffix = ""
     for text, release in changes.items():
         library = Library.read(text)
-        package = pypi.wheel(_wheel(lock, library), release)
+        package = drivers.package(release) if library.name == DRIVER else pypi.wheel(_wheel(lock, library), release)
         suffix += f"+{library.name}-{package.version}"
-        if library.name in CUDA_LIBRARIES:
+        if library.name == DRIVER:
+            lock = lock.model_copy(update={"driver": package, "version": 2})
+        elif library.name in CUDA_LIBRARIES:
             lock = lock.model_copy(update={library.name: package})
         elif library.name == "torch":
             python = _with_torch(python, package.version)
@@ -116,5 +127,5 @@ def _with_package(base: Lock | None, package: Package, extras: tuple[str, ...]) 
 
 
 def _remembered(name: str, solve: Callable[[], Lock]) -> Lock:
-    path = once(cache_folder() / "releases" / f"{name}.lock.yaml", lambda path: solve().save(path))
+    path = once(pypi.kept_folder() / f"{name}.lock.yaml", lambda path: solve().save(path))
     return load_document(path, Lock)

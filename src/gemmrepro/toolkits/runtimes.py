@@ -63,11 +63,18 @@ def wrapper(runtime: Runtime, program: list[str], image: str, folders: list[Path
         return [*program, "--quiet", "exec", "--cleanenv", "--no-home", "--no-eval", *options, *mounts, image]
     options = ["--rm", "--interactive", "--pull=never", "--network=none", "--log-driver=none"]
     options += ["--security-opt=label=disable", f"--workdir={Path.cwd()}"]
-    if runtime == "docker":
+    # Rootless Docker, like Podman, maps the container's root to this user, and any other to one who owns no mount.
+    if runtime == "docker" and not _docker_is_rootless():
         options.append(f"--user={os.getuid()}:{os.getgid()}")
     if gpu:
         options.append("--gpus=all" if runtime == "docker" else "--device=nvidia.com/gpu=all")
     return [*program, "run", *options, *mounts, image]
+
+
+@cache
+def _docker_is_rootless() -> bool:
+    asked = subprocess.run(["docker", "info", "--format={{.SecurityOptions}}"], capture_output=True, text=True)
+    return "name=rootless" in asked.stdout
 
 
 def _bind(folder: Path) -> str:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from packaging.utils import canonicalize_name
 
 from gemmrepro.errors import InputError
-from gemmrepro.toolkits import conda, pypi
+from gemmrepro.toolkits import conda, folders, pypi
 from gemmrepro.toolkits.lock import Lock, Package, ToolkitLock, Unresolvable
 from gemmrepro.toolkits.servers import PYPI, without_secrets
 
@@ -53,9 +53,10 @@ def python() -> Lock:
 def torch(release: str) -> Lock:
     """Python and torch, without Triton, which only torch.compile needs."""
     # `===` keeps out local builds such as 2.6.0+cpu.
-    found = _resolve([f"torch==={pypi.wheel('torch', release).version}"], {})
+    requirement, interpreter = f"torch==={pypi.wheel('torch', release).version}", python()
+    found = _resolve(interpreter, [requirement], {})
     wheels = [pypi.wheel(name, found[name]) for name in sorted(found) if name != "triton"]
-    return Lock(packages=python().packages + wheels)
+    return Lock(packages=interpreter.packages + wheels)
 
 
 def with_package(base: Lock, package: Package, extras: list[str]) -> Lock:
@@ -66,23 +67,27 @@ def with_package(base: Lock, package: Package, extras: list[str]) -> Lock:
     """
     wheels = base.wheels()
     wheels.pop(package.name, None)
+    interpreter = Lock(packages=[each for each in base.packages if each.channel != "pypi"])
 
     def add(requirements: list[str]) -> None:
-        found = _resolve(requirements, wheels)
+        found = _resolve(interpreter, requirements, wheels)
         wheels.update({name: pypi.wheel(name, found[name]) for name in found.keys() - wheels.keys()})
 
     add([f"{package.name}[{','.join(extras)}]==={package.version}"])
     if lacking := [name for name in COMPANIONS if name not in wheels]:
         add(lacking)
-    others = [each for each in base.packages if each.channel != "pypi"]
-    return Lock(packages=others + [wheels[name] for name in sorted(wheels)])
+    return Lock(packages=interpreter.packages + [wheels[name] for name in sorted(wheels)])
 
 
-def _resolve(requirements: list[str], fixed: dict[str, Package]) -> dict[str, str]:
-    """The release of each package that pip would install."""
-    command = [sys.executable, "-m", "pip", "install", "--dry-run", "--ignore-installed", "--quiet", "--report=-"]
+def _resolve(interpreter: Lock, requirements: list[str], fixed: dict[str, Package]) -> dict[str, str]:
+    """The release of each package that pip would install.
+
+    pip runs under the locked Python, since it holds markers such as `python_version < "3.13"` to the one that runs it.
+    """
+    command = [sys.executable, "-m", "pip", f"--python={folders.environment('torch', interpreter) / 'bin/python'}"]
+    command += ["install", "--dry-run", "--ignore-installed", "--quiet", "--report=-"]
     command += [f"--platform={platform}" for platform in pypi.PLATFORMS]
-    command += [f"--python-version={pypi.PYTHON}", "--only-binary=:all:", "--target=unused", *requirements]
+    command += ["--only-binary=:all:", "--target=unused", *requirements]
     with tempfile.NamedTemporaryFile("w") as constraints:
         constraints.writelines(f"{name}==={package.version}\n" for name, package in fixed.items())
         constraints.flush()

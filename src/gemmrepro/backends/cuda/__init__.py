@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
+from gemmrepro.backends.cuda_source import CudaCall, OwnKernels
 from gemmrepro.backends.description import CallDescription, Change, Detail, plain_details, size_in_words
 from gemmrepro.backends.neighbours import with_headers_inside
 from gemmrepro.backends.options import Size, fields
@@ -18,7 +18,7 @@ _HERE = Path(__file__).parent
 _OWN_INSTRUCTIONS = re.compile(r"wgmma|setmaxnreg|tcgen05|__CUDA_ARCH_FEAT_|__CUDA_ARCH_SPECIFIC__")
 
 
-class Cuda(UserCode, CudaBackend):
+class Cuda(UserCode, OwnKernels):
     """A CUDA file that defines `void launch(const gemmrepro::Call&)`, compiled under each toolkit."""
 
     backend: Literal["cuda"] = "cuda"
@@ -39,6 +39,7 @@ class Cuda(UserCode, CudaBackend):
             user_code={"defines.cuh": macros, "user_code.cuh": source},
             cutlass=self.cutlass,
             target="own-instructions" if self.cutlass or _OWN_INSTRUCTIONS.search(source) else "native",
+            ptx=self.ptx,
         )
 
     def names_used(self, problem: Problem) -> set[str]:

@@ -17,6 +17,7 @@ namespace gemmrepro::user {
 inline Launch prepare(Job& job) {
     //: if worker
     forget_inputs();  // the code may write to them
+    inputs_are_checked = true;
     //: end
     return [&job] { ::launch(job); };
 }

@@ -13,6 +13,7 @@ inline void check(cusparseStatus_t status, const std::string& what) {
     if (status == CUSPARSE_STATUS_SUCCESS) return;
     std::string message = what + " returned " + cusparseGetErrorName(status);
     if (status == CUSPARSE_STATUS_NOT_SUPPORTED || status == CUSPARSE_STATUS_ARCH_MISMATCH) throw Unsupported(message);
+    if (status == CUSPARSE_STATUS_INVALID_VALUE) throw std::invalid_argument(message);
     throw std::runtime_error(message);
 }
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
+from gemmrepro.backends.cuda_source import CudaCall, OwnKernels
 from gemmrepro.backends.cutlass.hopper_parameters import ACTIVATIONS, hopper_parameters
 from gemmrepro.backends.cutlass.parameters import parameters
 from gemmrepro.backends.cutlass.terms import describe_call, describe_options
@@ -36,7 +36,7 @@ _HOPPER_ONLY = ("schedule", "cluster", "fast_accumulation")
 _NOT_FOR_HOPPER = ("warp", "instruction", "alignment", "swizzle", "epilogue", "split_k", "reduction")
 
 
-class Cutlass(CudaBackend):
+class Cutlass(OwnKernels):
     """A CUTLASS device::Gemm, or a CUTLASS 3 kernel for Hopper. The defaults suit the formats."""
 
     backend: Literal["cutlass"] = "cutlass"
@@ -113,6 +113,7 @@ class Cutlass(CudaBackend):
                 parameters=hopper_parameters(self, problem),
                 cutlass=True,
                 target="hopper",
+                ptx=self.ptx,
             )
         return CudaCall(
             _HERE / "cutlass.cuh",
@@ -120,6 +121,7 @@ class Cutlass(CudaBackend):
             parameters=parameters(self, problem),
             cutlass=True,
             target="native",
+            ptx=self.ptx,
         )
 
     def program(self, problem: Problem) -> Program:

@@ -10,6 +10,8 @@ namespace gemmrepro {
 
 inline void check(cutlass::Status status) {
     if (status == cutlass::Status::kErrorInternal) check(cudaGetLastError(), "launching CUTLASS's kernel");
+    if (status == cutlass::Status::kErrorInvalidProblem || status == cutlass::Status::kErrorMisalignedOperand)
+        throw std::invalid_argument(cutlassGetStatusString(status));
     if (status != cutlass::Status::kSuccess) throw std::runtime_error(cutlassGetStatusString(status));
 }
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from gemmrepro.backends.cuda_source import CudaBackend, CudaCall
+from gemmrepro.backends.cuda_source import CudaCall, OwnKernels
 from gemmrepro.backends.description import CallDescription, Change, Detail, Library, plain_details
 from gemmrepro.backends.limits import beyond
 from gemmrepro.backends.options import Slices, fields
@@ -19,11 +19,10 @@ _STAGING = {
     "faulty": "one round, with room for 4096 entries of a tile",
     "corrected": "rounds of 4096 entries of a tile",
 }
-_REGISTERS = "Registers_GlobalToShared"  # Flash-LLM's name for the array through which a thread stages two tiles
 
 
-class TiledSparse(CudaBackend):
-    """A rewrite of Flash-LLM's fp16 kernel: tiles of `a` are stored sparse and multiplied dense."""
+class TiledSparse(OwnKernels):
+    """Our own version of Flash-LLM's fp16 kernel: tiles of `a` are stored sparse and multiplied dense."""
 
     backend: Literal["tiled-sparse"] = "tiled-sparse"
     storage: Literal["v1", "v2"] = Field("v2", description="A tile's entries in row order, or spread over the banks.")
@@ -33,7 +32,7 @@ class TiledSparse(CudaBackend):
     split_k: Slices = Field(1, description="Slices of K, each rounded to fp16.")
 
     def call(self, problem: Problem) -> CudaCall:
-        return CudaCall(_HERE / "tiled_sparse.cuh", "gemmrepro::tiled_sparse::prepare", target="native")
+        return CudaCall(_HERE / "tiled_sparse.cuh", "gemmrepro::tiled_sparse::prepare", target="native", ptx=self.ptx)
 
     def request(self) -> dict[str, str]:
         return fields(storage=self.storage, staging=self.staging, split_k=self.split_k)
@@ -46,7 +45,7 @@ class TiledSparse(CudaBackend):
 
     def note(self) -> str:
         fault = "that keeps its staging fault" if self.staging == "faulty" else "with its staging corrected"
-        return f"A rewrite of Flash-LLM's kernel {fault}, not the original code. {self.label}".strip()
+        return f"Our own version of Flash-LLM's kernel {fault}, not the original code. {self.label}".strip()
 
     def library(self) -> Library:
         return Library("Flash-LLM", "rewrite")
@@ -62,13 +61,12 @@ class TiledSparse(CudaBackend):
         return CallDescription("tiled_sparse_rewrite", details)
 
     def describe_options(self, problem: Problem) -> list[Change]:
-        if self.staging == "faulty":
-            staging = Change(
-                "staging", "Stage each tile through", _REGISTERS, "in one round, with no check of its size"
-            )
-        else:
-            in_rounds = "in rounds of at most 4096 entries, which is all that its half of that array holds"
-            staging = Change("staging", "Stage each tile through", _REGISTERS, in_rounds)
+        rounds = (
+            "one round, with no check of its size" if self.staging == "faulty" else "rounds of at most 4096 entries"
+        )
+        staging = Change(
+            "staging", f"Load each tile in {rounds}, as", f"expand_{self.staging}", "does in the reproducer"
+        )
         return [
             Change("storage", f"Store the entries of each tile {_STORAGE[self.storage]}"),
             staging,

@@ -13,6 +13,7 @@ inline void check(cublasStatus_t status, const std::string& what) {
     if (status == CUBLAS_STATUS_SUCCESS) return;
     const std::string message = what + " returned " + cublasLtGetStatusName(status);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH) throw Unsupported(message);
+    if (status == CUBLAS_STATUS_INVALID_VALUE) throw std::invalid_argument(message);
     throw std::runtime_error(message);
 }
 

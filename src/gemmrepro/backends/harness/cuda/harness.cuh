@@ -29,6 +29,21 @@ __global__ void idle(long long cycles) {
     }
 }
 
+// This machine cannot run the worker, which says nothing of the call.
+struct NotRun : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+// Where a worker holds only PTX, asking after one of its kernels makes the driver compile them all.
+inline void load_kernels() {
+    cudaFuncAttributes unused;
+    const cudaError_t status = cudaFuncGetAttributes(&unused, idle);
+    if (status == cudaErrorUnsupportedPtxVersion || status == cudaErrorJitCompilerNotFound ||
+        status == cudaErrorJitCompilationDisabled)
+        throw NotRun(std::string("the driver cannot compile this toolkit's PTX: ") + cudaGetErrorString(status));
+    check(status, "loading the kernels");
+}
+
 inline float median_ms(const Launch& launch, size_t calls) {
     static std::vector<cudaEvent_t> events;
     while (events.size() <= calls) check(cudaEventCreate(&events.emplace_back()), "creating an event");
@@ -49,6 +64,7 @@ inline void just_launch(Job&, const Launch& launch) { launch(); }
 
 inline void run(const std::string& line, Prepare prepare, FirstCall first_call, FILE* replies, Json& reply) {
     static Launches launches;
+    load_kernels();
     Request job(line);
     Launch launch = prepare(job);
     finish("preparing the call");  // the user's code may launch on a stream that does not wait for ours
@@ -59,7 +75,8 @@ inline void run(const std::string& line, Prepare prepare, FirstCall first_call, 
     first_call(job, launch);
     reply.raw("kernels", launches.stop()).raw("algorithm", job.algorithm.str());
     finish("the call");
-    unsigned damaged = damage({&buffer_named("out"), &buffer_named("workspace")});
+    size_t damaged = damage({&buffer_named("out"), &buffer_named("workspace")});
+    if (inputs_are_checked) damaged += job.changed_input_bytes();
     buffer_named("out").save(job.text("out"));
     reply.integer("guard_bytes", damaged);
 
@@ -69,16 +86,28 @@ inline void run(const std::string& line, Prepare prepare, FirstCall first_call, 
         reply.raw("time_ms", std::to_string(median_ms(launch, calls)));
 }
 
-// In a hunt, any exception that leaves the GPU usable is a refusal, such as a library's status for an invalid value.
+// In a hunt, an exception that is no refusal and has left the GPU usable. The worker goes on after it.
+struct Raised : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+template <class Kind>
+bool is(const std::exception& error) {
+    return dynamic_cast<const Kind*>(&error);
+}
+
+// A hunt draws calls that a kernel need not take, so there an invalid argument is a refusal too.
 inline void run_in_hunt(const std::function<void()>& job) {
     try {
         job();
-    } catch (const DeviceFailure&) {
-        throw;
     } catch (const std::exception& error) {
+        if (is<DeviceFailure>(error) || is<NotRun>(error)) throw;
         cudaGetLastError();
         finish("the call");
-        throw Unsupported(error.what());
+        if (is<Unsupported>(error) || is<std::invalid_argument>(error) || is<OutOfMemory>(error))
+            throw Unsupported(error.what());
+        forget_inputs();
+        throw Raised(error.what());
     }
 }
 
@@ -94,11 +123,15 @@ inline int serve(Prepare prepare, FirstCall first_call = just_launch) {
         try {
             std::string text = line;
             auto job = [&] { run(text.substr(0, text.find('\n')), prepare, first_call, replies, reply); };
-            if (getenv("GEMMREPRO_HUNTING"))
+            if (hunting)
                 run_in_hunt(job);
             else
                 job();
             reply.text("status", "ok");
+        } catch (const Raised& error) {
+            reply.text("status", "raised").text("reason", error.what());
+        } catch (const NotRun& obstacle) {
+            reply.text("status", "not-run").text("reason", obstacle.what());
         } catch (const Unsupported& refusal) {
             cudaGetLastError();
             reply.text("status", "unsupported").text("reason", refusal.what());

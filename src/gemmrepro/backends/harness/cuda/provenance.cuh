@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <fstream>
 #include <memory>
 #include <vector>
 
@@ -94,9 +95,34 @@ inline std::string version(std::initializer_list<int> parts) {
     return text;
 }
 
+// No function of libcuda gives its release, but its file is named after that. A container may show the file as plain
+// libcuda.so.1, and the release is then read from the path of the application profiles, which the file holds.
+inline std::string driver_release(const std::filesystem::path& library) {
+    const std::string name = library.filename(), stem = "libcuda.so.", profiles = "nvidia-application-profiles-";
+    if (name.size() >= (stem + "999.99").size()) return name.substr(stem.size());
+    std::ifstream file(library, std::ios::binary);
+    for (std::string part; std::getline(file, part, '/');) {
+        if (part.rfind(profiles, 0) != 0 || !isdigit(static_cast<unsigned char>(part[profiles.size()]))) continue;
+        return part.substr(profiles.size(), part.find("-rc") - profiles.size());
+    }
+    return "";
+}
+
+// The libcuda that the CUDA runtime loads. harness/python/libcuda.py is the twin of this.
+inline void loaded_driver(Json& libraries) {
+    int unused;
+    cudaDriverGetVersion(&unused);  // makes the runtime load it
+    void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    Dl_info place;
+    if (!driver || !dladdr(dlsym(driver, "cuInit"), &place)) return;
+    const auto path = std::filesystem::canonical(place.dli_fname);
+    libraries.raw("libcuda", Json().text("version", driver_release(path)).text("path", path).str());
+}
+
 // Each shared library is asked for its own version, since the headers may be of another release.
 inline std::string loaded_libraries() {
     Json libraries;
+    loaded_driver(libraries);
     for (std::string name : {"cublas", "cublasLt", "cusparse"}) {
         void* symbol = dlsym(RTLD_DEFAULT, (name + "GetProperty").c_str());
         Dl_info place;

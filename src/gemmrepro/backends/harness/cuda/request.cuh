@@ -17,9 +17,13 @@ inline const std::vector<std::string> format_names = {
 
 inline std::map<std::string, Input> loaded_inputs;  // by operand
 
+inline const bool hunting = getenv("GEMMREPRO_HUNTING");
+// Comparing the inputs after a call costs a copy of each, which a library's long sweep is spared.
+inline bool inputs_are_checked = hunting;
+
 // For when a kernel may have written where it should not.
 inline void forget_inputs() {
-    for (auto& [name, input] : loaded_inputs) input.path.clear();
+    for (auto& [name, input] : loaded_inputs) input.forget();
 }
 
 inline std::vector<std::string> split_at(char separator, const std::string& text) {
@@ -53,6 +57,14 @@ class Request : public Job {
     }
 
     Request(const Request&) = delete;  // it points into itself
+
+    // A kernel may use `c` as its scratch space, since libraries often write the output over that.
+    size_t changed_input_bytes() const {
+        size_t changed = 0;
+        for (const std::string& name : split_at(',', text("tensors")))
+            if (name != "c") changed += loaded_inputs.at(name).changed_bytes();
+        return changed;
+    }
 
   private:
     void load_operands() {

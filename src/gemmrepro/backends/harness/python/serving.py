@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import libcuda
 import packages
 
 Request = dict[str, str]
@@ -81,6 +82,8 @@ def serve(run: Callable[[Request, Reply], None], is_forked: bool = False) -> Non
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             reply |= {"status": "failed", "reason": summary(error)}
+        if reply.get("device") == "gpu" and (driver := libcuda.loaded()):
+            reply.setdefault("libraries", {})["libcuda"] = driver
         if not HUNTING:  # this takes longer than a small product
             reply["packages"] = packages.imported()
         if is_forked and reply["status"] == "failed":
