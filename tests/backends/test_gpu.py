@@ -1,5 +1,6 @@
 """Every worker on a real GPU, under the machine's own CUDA."""
 
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -142,3 +143,34 @@ def test_faults_in_a_users_kernel_are_seen_and_cost_one_job(gpu_bench):
     assert "illegal memory access" in run(102)[0]["reason"]
     assert np.isnan(run(104, workspace=4, dirty_workspace=True)[1]).all()
     np.testing.assert_array_equal(run(104, workspace=4)[1], exact(plain(k=104), operands(plain(k=104))))
+
+
+def test_a_kernel_that_writes_into_or_beside_its_inputs_is_seen(gpu_bench):
+    options = backend("cuda", USER_CODE, file="kernel.cu")
+    for problem, changed in ((plain(k=105), 4), (plain(k=106), 3), (plain(k=106, a=Storage("row", 1 << 20)), 3)):
+        assert gpu_bench.run(options, problem, operands(problem))[0]["guard_bytes"] == changed
+    gpu_bench.assert_exact(options, plain(a=Storage("row", 1 << 20, 8)))
+
+
+def test_in_a_hunt_only_an_invalid_argument_is_a_refusal(tmp_path):
+    options = backend("cuda", USER_CODE, file="kernel.cu", env={"GEMMREPRO_HUNTING": "1"})
+    with closing(Bench(tmp_path, MACHINE)) as bench:
+        replies = [bench.run(options, plain(k=k), operands(plain(k=k)))[0] for k in (107, 108, 16)]
+    assert [reply["status"] for reply in replies] == ["raised", "unsupported", "ok"]
+
+
+@pytest.mark.parametrize("name", ["cublas", "torch"])
+def test_a_worker_names_the_driver_that_it_loaded(gpu_bench, name):
+    loaded = gpu_bench.assert_exact(backend(name), plain())["libraries"]["libcuda"]
+    assert loaded["version"] == (MACHINE.libcuda or MACHINE.driver)
+
+
+def test_the_driver_compiles_a_kernel_from_ptx_or_the_job_is_not_run(gpu_bench, tmp_path):
+    gpu_bench.assert_exact(backend("cuda", USER_CODE, file="kernel.cu", ptx=True), plain())
+    env = {"CUDA_DISABLE_PTX_JIT": "1", "CUDA_CACHE_DISABLE": "1"}
+    with closing(Bench(tmp_path, MACHINE)) as bench:
+        bench.assert_exact(backend("cuda", USER_CODE, file="kernel.cu", env=env), plain())
+        reply, _ = bench.run(
+            backend("cuda", USER_CODE, file="kernel.cu", env=env, ptx=True), plain(), operands(plain())
+        )
+    assert reply["status"] == "not-run" and "cannot compile this toolkit's PTX" in reply["reason"]

@@ -76,9 +76,9 @@ def test_run_time_options_share_an_executable():
     assert key() != key(swizzle=4)
 
 
-def test_the_sparse_kernel_always_says_that_it_is_a_rewrite():
+def test_the_sparse_kernel_always_says_that_it_is_our_own_version():
     for options in ({}, {"staging": "faulty"}, {"label": "mine"}):
-        assert "rewrite" in backend("tiled-sparse", **options).note()
+        assert "Our own version" in backend("tiled-sparse", **options).note()
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_the_sparse_rewrite_gives_the_tickets_totals_and_its_correction_is_clean
     found, rows = recorded("sparse-50")
     assert "All 5 of the ticket's figures" in say("verdict.summary", found)
     assert "only if the summed difference is above 3,000" in say("shapes.text", found)
-    assert "at 51% sparsity" in say("why.text", found) and "Registers_GlobalToShared" in say("advice.text", found)
+    assert "at 51% sparsity" in say("why.text", found) and "expand_corrected" in say("advice.text", found)
     defects = [fault for fault in found.faults if fault.kind == "defect"]
     assert {fault.implementation for fault in defects} == {"sparse-v1", "sparse-v2"}
     assert all("50% and 51% sparsity" in say("faults.summary", each, found) for each in defects)

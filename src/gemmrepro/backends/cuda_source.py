@@ -81,9 +81,9 @@ class OwnKernels(CudaBackend):
             details += (Detail("Compiled by", "the driver, from PTX"),)
         return CallDescription(function, details)
 
-    def _describe_shared_options(self) -> list[Change]:
+    def describe_compiling(self) -> Change:
         how = "to PTX alone, so that the driver compiles that" if self.ptx else "to machine code with nvcc"
-        return [*super()._describe_shared_options(), Change("ptx", f"Compile the kernel {how}")]
+        return Change("ptx", f"Compile the kernel {how}")
 
 
 def has_own_field(problem: Problem, tensor: str) -> bool:

@@ -25,4 +25,7 @@ class Program:
     @property
     def key(self) -> str:
         """Changes whenever the source does, so it can name a cached executable."""
-        return f"{self.name}-{hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()[:12]}"
+        fields = asdict(self)
+        if not self.ptx:  # stored job lists name their programs by keys from before that field
+            del fields["ptx"]
+        return f"{self.name}-{hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]}"

@@ -65,6 +65,7 @@ class Cuda(UserCode, OwnKernels):
                 "cutlass", "Compile with CUTLASS's headers" if self.cutlass else "Compile without CUTLASS's headers"
             ),
             Change("defines", "Compile with" if macros else "Compile with no macro defined", macros),
+            self.describe_compiling(),
         ]
 
     def _macro_flags(self) -> list[str]:

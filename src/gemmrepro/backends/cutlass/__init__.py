@@ -167,4 +167,4 @@ class Cutlass(OwnKernels):
         return describe_call(self, problem)
 
     def describe_options(self, problem: Problem) -> list[Change]:
-        return describe_options(self, problem)
+        return [*describe_options(self, problem), self.describe_compiling()]

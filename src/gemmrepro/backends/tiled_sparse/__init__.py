@@ -71,4 +71,5 @@ class TiledSparse(OwnKernels):
             Change("storage", f"Store the entries of each tile {_STORAGE[self.storage]}"),
             staging,
             Change("split_k", "Pass", f"Split_K = {self.split_k}"),
+            self.describe_compiling(),
         ]
