@@ -7,7 +7,7 @@ class InputError(ValueError):
 
 def require_version(source: object, found: object, *known: object) -> None:
     if found not in known:
-        versions = " and ".join(map(str, known))
+        versions = " and ".join(filter(None, [", ".join(map(str, known[:-1])), str(known[-1])]))
         raise InputError(
             f"{source}: format version {found!r:.20}, but this release reads {versions}; upgrade gemmrepro"
         )

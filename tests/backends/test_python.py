@@ -55,8 +55,10 @@ def test_a_function_that_ignores_strides_reads_nan(bench):
     assert np.isnan(out).any()
 
 
-def test_the_output_is_that_of_the_first_call(bench):
-    bench.assert_exact(function("spoils_its_input"), plain())
+def test_a_write_into_an_input_is_counted_and_the_output_is_that_of_the_first_call(bench):
+    reply, out = run(bench, function("spoils_its_input"))
+    np.testing.assert_array_equal(out, run(bench, function("matmul"))[1])
+    assert reply["guard_bytes"] > 0
 
 
 def test_a_wrong_output_type_is_never_converted(bench):

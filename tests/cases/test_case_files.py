@@ -63,7 +63,7 @@ def test_a_case_as_people_type_it_is_the_clean_case(tmp_path, typed):
         (CLEAN.replace("cublas}", "cublas, math: fast}"), "implementations.one.math: Input should be 'default', "),
         (CLEAN + "  cutlass: {backend: cutlass, swizzle: 3}", "implementations.cutlass.swizzle: Input should be 1, 2"),
         (CLEAN.replace("cublas}", "rocblas}"), "'cublas', 'cublaslt', 'cutlass'"),
-        (CLEAN.replace("version: 1", "version: 3"), "version: this release reads version 1 or 2"),
+        (CLEAN.replace("version: 1", "version: 4"), "version: this release reads version 1 or 2 or 3"),
         (CLEAN.replace("  two", "  one"), "line 7: 'one' is given twice"),
         (CLEAN.replace("  two", "\ttwo"), "indent with spaces"),
         (CLEAN.replace("Two libraries", "Bug: two"), "put quotes round text"),

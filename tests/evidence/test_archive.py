@@ -53,7 +53,7 @@ def test_an_archive_past_the_unpacked_limit_is_refused_from_its_directory(bundle
 
 def test_a_newer_format_and_a_cut_file_say_what_to_do(bundle):
     members = contents(bundle)
-    newer = json.dumps(json.loads(members["manifest.json"]) | {"version": 3}).encode()
+    newer = json.dumps(json.loads(members["manifest.json"]) | {"version": 4}).encode()
     status, output = gemmrepro("verify", rezip("b.zip", members | {"manifest.json": newer}))
     assert status == 2 and "upgrade gemmrepro" in output
     Path("cut.zip").write_bytes(bundle.read_bytes()[:-100])

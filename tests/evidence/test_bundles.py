@@ -146,7 +146,8 @@ def test_a_rerun_says_what_differs(monkeypatch):
 
 
 def test_a_rerun_asks_before_it_sets_the_environment():
-    case = CASE.split("implementations")[0] + "implementations: {cublas: {backend: cublas, env: {LD_PRELOAD: x.so}}}"
+    cublas = "{backend: cublas, env: {LD_PRELOAD: x.so}, publish: [LD_PRELOAD]}"
+    case = CASE.split("implementations")[0] + f"implementations: {{cublas: {cublas}}}"
     gemmrepro("evidence", project(Path(), case), "-o", ".")
     assert "holds no measured output" in gemmrepro("verify", "tail.zip")[1]
     status, output = gemmrepro("rerun", "tail.zip")

@@ -18,7 +18,7 @@ CASE = """version: 1
 title: A kernel of four files
 problem: {m: 12, n: 20, k: 40, dtype: fp32}
 implementations:
-  mine: {backend: python, framework: numpy, file: kernels.py, env: {TILES: one two}}
+  mine: {backend: python, framework: numpy, file: kernels.py, env: {TILES: one two}, publish: [TILES]}
 """
 # The worker has a module called `job` too.
 FILES = {

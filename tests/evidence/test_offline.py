@@ -91,7 +91,7 @@ def test_a_colleagues_results_folder_is_taken():
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda lines: lines[0].update(version=3),
+        lambda lines: lines[0].update(version=4),
         lambda lines: lines[0].update(toolkit="../elsewhere"),
         lambda lines: lines[1]["results"][0].update(output=7),
         lambda lines: lines[1]["results"][0].update(algorithm={"split_k": "many"}),

@@ -80,6 +80,10 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+def private_log(folder):
+    return (folder / "out/private/cpu/host/c/failures.log").read_text()
+
+
 def test_the_wrong_side_is_named_and_the_symptom_found_nearby(run):
     pair = {"good": function("right"), "bad": function("tail")}
     results, comparisons = run(pair, {"k": [32, 35], "m": 16}, symptom={"between": ["good", "bad"], "at": {"k": 32}})
@@ -98,11 +102,13 @@ def test_a_crash_a_hang_and_an_error_cost_one_row_each(run, tmp_path):
     results, _ = run({"x": function("fragile")}, {"m": "1..7"})
     assert [row["status"] for row in results] == ["ok", "failed"] * 3 + ["ok"]
     crash, hang, error = results[1::2]
+    assert [row["failure"] for row in results[:6]] == [None, "crashed", None, "hung", None, "out-of-memory"]
+    assert [row["exception"] for row in (crash, hang, error)] == [None, None, "MemoryError"]
     assert "signal 11" in crash["reason"]
     assert "hung" in hang["reason"]
-    assert "out of memory" in error["reason"]
-    assert "about to do m = 2" in crash["log"]
-    assert str(tmp_path) not in crash["log"] + error["log"]
+    assert error["reason"] == "MemoryError: out of memory"
+    assert "about to do m = 2" in private_log(tmp_path)
+    assert crash["log"] == error["log"] == ""
 
 
 def test_a_worker_that_never_works_is_given_up(run, monkeypatch):
@@ -224,7 +230,8 @@ def test_a_first_job_has_no_more_time_than_any_other_once_it_is_called(run, tmp_
 
 def test_an_error_may_hold_a_surrogate(run, tmp_path):
     (tmp_path / "kernels.py").write_text("def raises(a, b):\n    raise OSError('no file ' + chr(0xDC80))")
-    assert run({"x": function("raises")})[0][0]["reason"] == "OSError: no file \\udc80"
+    assert run({"x": function("raises")})[0][0]["reason"] == "raised OSError"
+    assert "OSError: no file \\udc80" in private_log(tmp_path)
 
 
 def test_a_cut_copy_of_a_kernel_in_the_cache_is_mended(run, tmp_path):

@@ -81,6 +81,8 @@ def _result(job: Implementation, result: Result, stored: StoredRun) -> Row:
         "status": result.status,
         "reason": result.reason,
         "log": result.log,
+        "failure": result.failure or None,
+        "exception": result.exception or None,
         "repeat": result.repeat,
         "origin": None if not ran else "modelled" if job.backend == "model" else "measured",
         "device": result.device or None,

@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from gemmrepro.analysis.tables import tabulate
 from gemmrepro.cases.case import Case
-from gemmrepro.results.produce import run_jobs, run_models
-from gemmrepro.results.runs import StoredRun, run_path
+from gemmrepro.results.produce import keep, run_jobs, run_models
+from gemmrepro.results.runs import StoredRun
 from gemmrepro.results.schema import write_tables
 from gemmrepro.runner.machine import probe
 from gemmrepro.runner.store import Store
@@ -23,9 +23,9 @@ def run_case(project: Project, case: Case, folder: Path, toolkit: str = HOST) ->
     if case.model_jobs.series:
         runs.append(StoredRun(run_models(case.model_jobs, store)))
     for stored in runs:
-        stored.run.write(run_path(folder, stored.machine, stored.run.header.toolkit, case.name))
+        keep(project, folder, stored.run)
     tables = tabulate(case, runs, store, cache=folder / "verdicts")
     write_tables(*tables, folder)
     if result := runs[0].run.unimportable():
-        raise Unimportable(f"{case.path}: {result.implementation}: {result.reason}")
+        raise Unimportable(f"{case.path}: {result.implementation}: {runs[0].run.said_by(result)}")
     return tables

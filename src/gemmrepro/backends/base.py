@@ -13,17 +13,25 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
     StringConstraints,
     ValidationInfo,
     field_validator,
+    model_serializer,
 )
 
 from gemmrepro.backends.description import CallDescription, Change, Detail, Library
 from gemmrepro.operation.problem import Problem
+from gemmrepro.runner.privacy import GPU_VARIABLES
 from gemmrepro.runner.program import Program
 from gemmrepro.simulation.steps import Narrow, read_allow
 
 EnvName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+HIDDEN = "..."  # is shown in place of a private value
+PLACEHOLDER = "withheld"  # and this, with a number, stands for one in a bundle's case
+WITH_SECRETS = {"with_secrets": True}  # as the `context` of `model_dump`, which otherwise hides them from JSON
 
 
 class SpelledPath(PosixPath):
@@ -63,9 +71,41 @@ class Backend(BaseModel, ABC):
     backend: str
     label: str = Field("", description="A note that the report shows wherever it names this implementation.")
     env: dict[EnvName, str] = Field({}, description="Environment variables for the worker.")
+    publish: list[str] = Field([], description="The names in `env` or `arguments` whose values may be published.")
     m: int | None = Field(None, gt=0, description="Use only the first rows of `a`, or add zero rows.")
     n: int | None = Field(None, gt=0, description="Use only the first columns of `b`, or add zero columns.")
     dirty_workspace: bool = Field(False, description="Fill the workspace with NaN before the call.")
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _without_secrets(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        options = dump(self)
+        hidden = () if info.context == WITH_SECRETS else self.named_values().keys() & options.keys()
+        return options | {option: self.shown(option) for option in hidden}
+
+    def named_values(self) -> dict[str, dict[str, Any]]:
+        """By option, the values that the case passes to the code under names of its own choice."""
+        return {"env": self.env}
+
+    def is_harmless(self, option: str, name: str, value: Any) -> bool:
+        """Whether one of those is known to be no secret."""
+        return option == "env" and name in GPU_VARIABLES and "/" not in value
+
+    def private(self) -> list[tuple[str, str]]:
+        """The option and the name of each value that must not be published."""
+        return [
+            (option, name)
+            for option, values in self.named_values().items()
+            for name, value in values.items()
+            if not (name in self.publish or _is_placeholder(value) or self.is_harmless(option, name, value))
+        ]
+
+    def placeholders(self) -> list[str]:
+        """In a bundle's case, the names of the values that its maker kept private."""
+        return [name for values in self.named_values().values() for name in values if _is_placeholder(values[name])]
+
+    def shown(self, option: str) -> dict[str, Any]:
+        private = self.private()
+        return {name: HIDDEN if (option, name) in private else x for name, x in self.named_values()[option].items()}
 
     @abstractmethod
     def program(self, problem: Problem) -> Program:
@@ -121,7 +161,7 @@ class Backend(BaseModel, ABC):
         if self.dirty_workspace:
             details += (Detail("Workspace before the call", "0xFF in every byte"),)
         if self.env:
-            details += (Detail("Environment", " ".join(_variables(self.env))),)
+            details += (Detail("Environment", " ".join(_variables(self.shown("env")))),)
         return CallDescription(function, details)
 
     def changes_from(self, original: "Backend", problem: Problem) -> list[Change]:
@@ -141,12 +181,16 @@ class Backend(BaseModel, ABC):
             if ours[change.option] != theirs[change.option] and change.instruction not in said:
                 changes.append(change)
                 said.add(change.instruction)
+        for option, name in self.private():  # two private values look alike, though they differ
+            before_it = original.named_values().get(option, {})
+            if (option, name) in original.private() and before_it[name] != self.named_values()[option][name]:
+                changes.append(Change(option, "Give another value to", name))
         return changes + [
             Change("env", "Unset", name, "in the environment") for name in original.env if name not in self.env
         ]
 
     def _describe_shared_options(self) -> list[Change]:
-        changes = [Change("env", "Set", variable, "in the environment") for variable in _variables(self.env)]
+        changes = [Change("env", "Set", variable, "in the environment") for variable in _variables(self.shown("env"))]
         for size, value, lines in (
             ("m", self.m, "rows of the left factor"),
             ("n", self.n, "columns of the right factor"),
@@ -161,13 +205,12 @@ class Backend(BaseModel, ABC):
         return [*changes, Change("dirty_workspace", f"Fill the workspace with {filling} before the call")]
 
 
-def is_secret(variable: str) -> bool:
-    """Whether the name of an environment variable looks like that of a token, a key or a password."""
-    return bool(re.search(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)KEY($|_)|(^|_)AUTH($|_)", variable, re.IGNORECASE))
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(rf"{PLACEHOLDER}-\d{{1,3}}", value))
 
 
 def _variables(env: dict[str, str]) -> list[str]:
-    return [f"{name}={'...' if is_secret(name) else shlex.quote(value)}" for name, value in env.items()]
+    return [f"{name}={shlex.quote(value)}" for name, value in env.items()]
 
 
 def _named(backend: Backend) -> str:

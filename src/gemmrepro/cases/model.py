@@ -12,7 +12,7 @@ from gemmrepro.cases.source import ExtraSource, Matrix
 from gemmrepro.cases.symptom import Symptom
 from gemmrepro.operation.operands import OPERANDS, SIDES
 
-VERSION = 2  # the one that is written. Version 1 has fewer fields, which mean the same
+VERSION = 3  # the one that is written. Earlier versions have fewer fields, which mean the same
 
 Changes = dict[Name, dict[str, Any]]  # implementation: the options to replace
 
@@ -44,7 +44,7 @@ class Variant(_Extras):
 
 
 class CaseDocument(_Extras):
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     title: str = Field(min_length=1, max_length=300)
     ticket: Ticket = Ticket()
     assumptions: list[str] = Field([], description="What the ticket does not say, and this case supposes.")
@@ -54,6 +54,7 @@ class CaseDocument(_Extras):
     b: Matrix = Matrix()
     implementations: dict[Name, AnyBackend] = Field(min_length=1, max_length=32)
     symptom: Symptom | None = Field(None, description="By default the first two differ, or the only one is wrong.")
+    expect: Literal["pass", "defect"] = Field("pass", description="With `defect`, `run` fails only if none shows.")
     controls: dict[Name, Changes] = Field({}, max_length=16, description="Settings that may remove the symptom.")
     variants: dict[Name, Variant] = Field({}, max_length=16)
     models: dict[Name, dict[Name, str]] = Field(

@@ -13,6 +13,7 @@ import yaml
 
 from gemmrepro import atomic
 from gemmrepro.backends import Backend
+from gemmrepro.backends.base import WITH_SECRETS
 from gemmrepro.cases.case import case_from
 from gemmrepro.cases.model import VERSION
 from gemmrepro.cases.problem import usual_output
@@ -83,7 +84,9 @@ def save_product(
 
 def describe_backend(backend: Backend, folder: Path) -> Document:
     """As a case in that folder gives it, without an `m` or `n` of its own."""
-    options = backend.model_dump(mode="json", exclude_unset=True, exclude={"m", "n"}, by_alias=True)
+    options = backend.model_dump(
+        mode="json", exclude_unset=True, exclude={"m", "n"}, by_alias=True, context=WITH_SECRETS
+    )
     files = {name: os.path.relpath(value, folder.absolute()) for name, value in backend if isinstance(value, Path)}
     return {"backend": backend.backend} | options | files
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from gemmrepro.backends import AnyBackend, Backend
+from gemmrepro.backends.base import WITH_SECRETS
 from gemmrepro.backends.builtin import Attached
 from gemmrepro.backends.user_code import UserCode
 from gemmrepro.cases.document import explain
@@ -131,7 +132,9 @@ def _implementation(base: str, control: str, backend: Backend, program: Program,
     files = [hashlib.sha256(value.read_bytes()).hexdigest() for _, value in backend if isinstance(value, Path)]
     if isinstance(backend, UserCode):
         files += [_digest(neighbour) for neighbour in backend.neighbours().items()]
-    settings = backend.model_dump(mode="json", exclude_defaults=True, exclude={"label"})
+    settings = backend.model_dump(
+        mode="json", exclude_defaults=True, exclude={"label", "publish"}, context=WITH_SECRETS
+    )
     permitted = backend.permitted(problem)
     return Implementation(
         name=f"{base}+{control}" if control else base,

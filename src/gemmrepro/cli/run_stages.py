@@ -8,8 +8,8 @@ from gemmrepro import atomic
 from gemmrepro.cases.case import load_case
 from gemmrepro.errors import InputError
 from gemmrepro.results import produce
-from gemmrepro.results.requests import deliver, renew
-from gemmrepro.results.runs import CPU, find_runs, store_of
+from gemmrepro.results.requests import renew
+from gemmrepro.results.runs import CPU, MESSAGES, find_runs, private_path, store_of
 from gemmrepro.runner.jobs import JobList
 from gemmrepro.runner.launch import Unavailable
 from gemmrepro.runner.records import DamagedRun, Run
@@ -44,15 +44,22 @@ def run_jobs(jobs: Path, machine: str, toolkit: str, receipt: Path) -> None:
     target = None if machine == CPU else project.machine(machine)
     earlier = _readable(find_runs(project.results, job_list.case, machine))
     run = produce.run_jobs(project, job_list, toolkit, target, store_of(project.results, None), earlier)
-    deliver(project.results, run, receipt)
+    _deliver(project, run, receipt)
     print(f"{job_list.case} under {toolkit}: {len(run.points):,} points in {run.header.seconds} s")
+    if run.messages:
+        print(f"What the jobs that gave no output said is in {private_path(project.results, run.header, MESSAGES)}")
 
 
 def run_models(case: Path, receipt: Path) -> None:
     if renew(receipt):
         return
-    results = Project.load().results
-    deliver(results, produce.run_models(load_case(case).model_jobs, store_of(results, None)), receipt)
+    project = Project.load()
+    _deliver(project, produce.run_models(load_case(case).model_jobs, store_of(project.results, None)), receipt)
+
+
+def _deliver(project: Project, run: Run, receipt: Path) -> None:
+    produce.keep(project, project.results, run)
+    atomic.write_if_changed(receipt, run.header.run_id)
 
 
 def _readable(paths: list[Path]) -> Iterator[Run]:

@@ -16,7 +16,7 @@ from typing import Any
 from gemmrepro import atomic
 from gemmrepro.errors import InputError, require_version
 
-VERSION = 2
+VERSION = 3
 MANIFEST, SUMS = "manifest.json", "SHA256SUMS"
 BUNDLE, RUNS = "gemmrepro evidence", "gemmrepro runs"  # the manifest's `format`
 
@@ -86,7 +86,7 @@ def _manifest(archive: zipfile.ZipFile, path: Path, kinds: tuple[str, ...]) -> d
         raise Damaged(f"{path}: {MANIFEST} is not a JSON object") from None
     if manifest.get("format") not in kinds:
         raise InputError(f"{path}: holds {manifest.get('format')!r:.40}, not {' or '.join(kinds)}")
-    require_version(path, manifest.get("version"), 1, VERSION)
+    require_version(path, manifest.get("version"), 1, 2, VERSION)
     return manifest
 
 

@@ -90,7 +90,7 @@ def tabulating(what: object) -> Iterator[None]:
 
 def _run(text: bytes, place: Path) -> Run:
     first, *lines = text.splitlines()
-    require_version(place, json.loads(first)["version"], *records.VERSIONS)
+    require_version(place, version := json.loads(first)["version"], *records.VERSIONS)
     header = _HEADER.validate_json(first, strict=True)
     names = (header.machine["name"], header.toolkit, header.case)
     _require(all(map(_NAME.fullmatch, names)) and run_path(Path(), *names) == place, "it names another place")
@@ -104,7 +104,7 @@ def _run(text: bytes, place: Path) -> Run:
         _require(all("version" in facts and "name" not in facts for facts in libraries), "a library is malformed")
     points = [_point(line) for line in lines]
     _require(len({point.name for point in points}) == len(points), "a point is there twice")
-    return Run(header, points)
+    return records.upgraded(Run(header, points), version)
 
 
 def _point(line: bytes) -> PointRecord:

@@ -7,7 +7,6 @@ from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.error_map import ErrorMap
 from gemmrepro.analysis.findings import Findings
 from gemmrepro.analysis.result import Result
-from gemmrepro.backends.base import is_secret
 from gemmrepro.evidence.reproducer.source import reproducer
 from gemmrepro.evidence.reproducer.trial import CannotReproduce, Trial
 from gemmrepro.report.reproduction import Reproduction, SavedFile, WholeCase
@@ -30,8 +29,8 @@ def _saved_file(data: CaseResults) -> SavedFile:
         raise CannotReproduce(
             "it needs the case's tensor files. `gemmrepro evidence --with-tensors` puts both in a zip"
         )
-    if any(is_secret(name) for sweep in sweeps for job in sweep.implementations for name in job.env):
-        raise CannotReproduce("its command would show a variable of the case's `env` whose name looks like a secret's")
+    if any(backend.private() for backends in data.case.backends.values() for backend in backends.values()):
+        raise CannotReproduce("it would show a value in the case's `env` or `arguments` that `publish` does not list")
     made = reproducer(data)
     commands = made.commands
     if any(data.case.programs[job.program].cutlass for job in made.trial.jobs):

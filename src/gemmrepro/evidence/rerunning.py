@@ -12,7 +12,7 @@ from gemmrepro.errors import InputError
 from gemmrepro.evidence.bundle.contents import Contents
 from gemmrepro.report.wording import say
 from gemmrepro.results.produce import run_jobs
-from gemmrepro.results.runs import StoredRun, run_path
+from gemmrepro.results.runs import StoredRun, write_run
 from gemmrepro.results.schema import Row
 from gemmrepro.runner.jobs import JobList
 from gemmrepro.runner.machine import probe
@@ -43,9 +43,9 @@ def rerun(project: Project, contents: Contents, toolkit: str, folder: Path) -> R
     """Outputs are screened here. None of the bundle's verdicts is taken over."""
     case = contents.case
     stored = StoredRun(run_jobs(project, runnable(contents), toolkit, probe(), Store(folder / "outputs")))
-    stored.run.write(run_path(folder, stored.machine, toolkit, case.name))
+    write_run(folder, stored.run)
     if result := stored.run.unimportable():
-        raise Unimportable(f"{result.implementation}: {result.reason}")
+        raise Unimportable(f"{result.implementation}: {stored.run.said_by(result)}")
     results, comparisons = (table.to_pylist() for table in tables_of(case, [stored], {}))
     lines = [
         f"Here ({say('phrases.environment_name', environments(results)[0])}), the symptom is {_symptom(comparisons)}."

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
 from gemmrepro.machine import cores
 from gemmrepro.progress import progress
-from gemmrepro.results.runs import CPU, MODELLED, NO_TOOLKIT
+from gemmrepro.results.loaded import Loaded
+from gemmrepro.results.runs import CPU, LOADED, MODELLED, NO_TOOLKIT, private_path, write_run
 from gemmrepro.results.validity import software
 from gemmrepro.runner.execute import execute
 from gemmrepro.runner.jobs import JobList
 from gemmrepro.runner.machine import Machine
 from gemmrepro.runner.records import Run
 from gemmrepro.runner.store import Store
+from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.launcher import prepare
 from gemmrepro.toolkits.project import Project
 
@@ -31,7 +34,17 @@ def run_jobs(
     threads = max(1, cores() // points)
     with threadpool_limits(threads, "blas"), progress(f"Running {jobs.case} under {toolkit}", points) as advance:
         run = execute(jobs, launches, described, toolkit, store, timeout=timeout, earlier=earlier, progress=advance)
-    return Run(replace(run.header, software=software(project, jobs, run)), run.points)
+    return replace(run, header=replace(run.header, software=software(project, jobs, run)))
+
+
+def keep(project: Project, root: Path, run: Run) -> None:
+    """Stores a run that was just made, and what is needed to tell later whether it still stands."""
+    header = run.header
+    if run.loads.files:
+        elsewhere = bool(project.config.machines) or any(worker["container"] for worker in header.workers.values())
+        loaded = Loaded.of(header.run_id, run.loads, inherits=header.toolkit == HOST, ran_elsewhere=elsewhere)
+        loaded.write(private_path(root, header, LOADED))
+    write_run(root, run)
 
 
 def run_models(jobs: JobList, store: Store) -> Run:

@@ -13,10 +13,9 @@ from pathlib import Path
 
 from gemmrepro import atomic
 from gemmrepro.results.runs import MODELLED, run_path, store_of
-from gemmrepro.results.validity import has_its_outputs, installed, is_current, software
+from gemmrepro.results.validity import has_its_outputs, has_the_same_code, is_current, software
 from gemmrepro.runner.jobs import JobList
 from gemmrepro.runner.records import DamagedRun, Run
-from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.project import Project
 
 STATE = "state"  # in `results`
@@ -55,19 +54,15 @@ def renew(receipt: Path) -> bool:
     return mark.exists()
 
 
-def deliver(root: Path, run: Run, receipt: Path) -> None:
-    header = run.header
-    run.write(run_path(root, header.machine["name"], header.toolkit, header.case))
-    atomic.write_if_changed(receipt, header.run_id)
-
-
 def _standing(project: Project, jobs: JobList, machine: str, toolkit: str) -> Run | None:
     try:
         run = Run.read(run_path(project.results, machine, toolkit, jobs.case))
     except (FileNotFoundError, DamagedRun):
         return None
     whole = is_current(run, jobs) and has_its_outputs(run, store_of(project.results, None))
-    return run if whole and (machine == MODELLED or _same_software(project, jobs, run)) else None
+    if whole and machine != MODELLED:
+        return run if has_the_same_code(project.results, run, jobs) and _same_software(project, jobs, run) else None
+    return run if whole else None
 
 
 def _same_software(project: Project, jobs: JobList, run: Run) -> bool:
@@ -75,8 +70,6 @@ def _same_software(project: Project, jobs: JobList, run: Run) -> bool:
     if header.software:
         return header.software == today
     # A run of the first release does not say what it loaded. It is held to what was here when it was first seen.
-    if header.toolkit == HOST and any(program.kind == "python" for program in jobs.programs.values()):
-        today += f" {installed()}"
     seen = state_file(project.results, header.machine["name"], header.toolkit, header.case, "software")
     if not seen.exists():
         atomic.write_if_changed(seen, today)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from gemmrepro import atomic
 from gemmrepro.runner.jobs import Implementation, Point, Series
-from gemmrepro.runner.records import FILE_NAME, Output, PointRecord, Result, Run
+from gemmrepro.runner.records import FILE_NAME, Header, Output, PointRecord, Result, Run
 from gemmrepro.runner.store import Store
 
 # The machines that are no GPU, and the toolkit of the one that has none.
@@ -15,10 +16,27 @@ MODELLED = "modelled"
 NO_MACHINE = "none"
 NO_TOOLKIT = "none"
 
+MESSAGES, LOADED = "failures.log", "loaded.json"  # a run's private files
+
 
 def run_path(root: Path, machine: str, toolkit: str, case: str) -> Path:
     """`root` is a project's `results` or `recorded` folder."""
     return root / "runs" / machine / toolkit / case / FILE_NAME
+
+
+def private_path(root: Path, header: Header, name: str) -> Path:
+    """Of a file that belongs to a run and may hold secrets. No command copies it anywhere."""
+    return root / "private" / str(header.machine["name"]) / header.toolkit / header.case / name
+
+
+def write_run(root: Path, run: Run) -> None:
+    """With the programs' own messages apart from it, for whoever ran them."""
+    header, log = run.header, private_path(root, run.header, MESSAGES)
+    log.unlink(missing_ok=True)
+    if run.messages:
+        entries = [f"{each.implementation} at {each.point}: {each.reason}\n{each.log}\n" for each in run.messages]
+        atomic.write_bytes(log, "".join(entries).encode())
+    run.write(run_path(root, header.machine["name"], header.toolkit, header.case))
 
 
 def find_runs(root: Path, case: str = "*", machine: str = "*") -> list[Path]:

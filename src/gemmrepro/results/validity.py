@@ -6,11 +6,14 @@ import os
 import sys
 from collections.abc import Iterable
 from importlib import metadata
+from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from gemmrepro import atomic
 from gemmrepro.operation.formats import FORMATS
+from gemmrepro.results.loaded import Loaded
+from gemmrepro.results.runs import LOADED, private_path
 from gemmrepro.runner import host
 from gemmrepro.runner.jobs import JobList
 from gemmrepro.runner.records import Run
@@ -43,6 +46,17 @@ def has_its_outputs(run: Run, store: Store) -> bool:
         elif output.sha256 in kept and not store.has(output.sha256):
             return False
     return True
+
+
+def has_the_same_code(root: Path, run: Run, jobs: JobList) -> bool:
+    """Whether every file that its workers loaded is as it was. `root` is the folder that has the run."""
+    header = run.header
+    if loaded := Loaded.read(private_path(root, header, LOADED), header.run_id):
+        return loaded.is_unchanged()
+    # With no list, as in an earlier release, it stands only if none of the code that ran can have been the user's.
+    open_ended = ("python", "torch") if header.toolkit == HOST else ("python",)
+    jobs_that_ran = (job for series in jobs.series for job in series.implementations if job.name in header.workers)
+    return not any(jobs.programs[job.program].kind in open_ended for job in jobs_that_ran)
 
 
 def software(project: Project, jobs: JobList, run: Run) -> str:

@@ -17,7 +17,7 @@ from gemmrepro.runner.inputs import Inputs
 from gemmrepro.runner.jobs import JobList, Point, Series
 from gemmrepro.runner.judging import judge_build
 from gemmrepro.runner.measure import measure
-from gemmrepro.runner.records import Header, PointRecord, Run
+from gemmrepro.runner.records import Header, Message, PointRecord, Run
 from gemmrepro.runner.store import Store
 from gemmrepro.runner.worker_pool import Launches, WorkerPool
 
@@ -50,6 +50,7 @@ def execute(
     runs = (run for run in earlier if run.header.judge == judge_build())
     screens = {o.key: o.screen for run in runs for point in run.points for o in point.outputs}
     inputs, records, stored = Inputs(Path(jobs.folder)), [], set()
+    messages: dict[tuple[str, str], Message] = {}  # the first of each implementation and reason
     with (
         tempfile.TemporaryDirectory(prefix="gemmrepro-", ignore_cleanup_errors=True) as scratch,
         closing(WorkerPool(jobs, launches, Path(scratch), timeout)) as pool,
@@ -57,7 +58,7 @@ def execute(
         for series in jobs.series:
             task = partial(measure, jobs, series, pool=pool, inputs=inputs, known=screens.get)
             points_left, bytes_left, defects_left = KEPT_POINTS, KEPT_BYTES, SMALL_DEFECTS
-            for point, (record, arrays) in zip(series.points, _in_order(task, series), strict=True):
+            for point, (record, arrays, said) in zip(series.points, _in_order(task, series), strict=True):
                 size = sum(array.nbytes for array in arrays)
                 wanted = len(series.points) <= KEPT_POINTS or _is_notable(record, jobs.watched)
                 kept = list(zip(record.outputs, arrays, strict=True))
@@ -70,9 +71,11 @@ def execute(
                 for output, array in kept:
                     store.put(output.sha256, array)
                     stored.add(output.sha256)
+                for message in said:
+                    messages.setdefault((message.implementation, message.reason), message)
                 records.append(record)
                 progress()
-        workers = pool.provenance()
+        workers, loads = pool.provenance(), pool.loads()
     header = Header(
         run_id=uuid.uuid4().hex,
         date=date,
@@ -86,7 +89,7 @@ def execute(
         workers=workers,
         kept=sorted(stored),
     )
-    return Run(header, records)
+    return Run(header, records, list(messages.values()), loads)
 
 
 def _is_notable(record: PointRecord, watched: list[list[str]]) -> bool:

@@ -13,24 +13,26 @@ from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.inputs import Inputs, Tensors
 from gemmrepro.runner.jobs import Implementation, JobList, Point, Series
 from gemmrepro.runner.judging import Key, judged
-from gemmrepro.runner.records import Output, PointRecord, Result
+from gemmrepro.runner.launch import Unavailable
+from gemmrepro.runner.privacy import public_reason
+from gemmrepro.runner.records import Message, Output, PointRecord, Result
 from gemmrepro.runner.worker import Reply
-from gemmrepro.runner.worker_pool import Unimportable, WorkerPool
+from gemmrepro.runner.worker_pool import Unimportable, WorkerPool, not_run
 
 # The screen of an output, if an earlier run has it.
 KnownScreen = Callable[[Key], Judgement | None]
 Answer = tuple[Reply, Array | None]
 
-_REPORTED = {field.name for field in fields(Result)}
+_REPORTED = {field.name for field in fields(Result)} - {"reason", "log"}
 _LONG_SWEEP = 500
 _TIMED_CALLS = 9
 
 
 def measure(
     jobs: JobList, series: Series, point: Point, pool: WorkerPool, inputs: Inputs, known: KnownScreen
-) -> tuple[PointRecord, list[Array]]:
-    """The record, and the arrays of its outputs."""
-    results, arrays = [], []
+) -> tuple[PointRecord, list[Array], list[Message]]:
+    """The record, the arrays of its outputs, and the text that the record must not hold."""
+    results, arrays, messages = [], [], []
     outputs: list[Output] = []
     places: dict[Key, int] = {}
     replayed: dict[tuple[str, str], Answer] = {}  # a case's models often share a plan, and a replay is slow
@@ -55,14 +57,18 @@ def measure(
                     outputs.append(Output(key[1], key[0], problem.out_dtype, shape, screen, padding, allowed))
                     arrays.append(out)
                 reply = reply | {"output": places[key]}
-            results.append(Result(job.name, repeat, **{name: reply[name] for name in reply.keys() & _REPORTED}))
+            reason = public_reason(reply, job, jobs.programs.get(job.program))
+            reported = {name: reply[name] for name in reply.keys() & _REPORTED}
+            results.append(Result(job.name, repeat, reason=reason, **reported))
+            if reply.get("log") or reply.get("reason", "") != reason:
+                messages.append(Message(job.name, point.name, reply["reason"], reply.get("log", "")))
     differences = [[difference(x, y, jobs.atol, jobs.rtol) for y in arrays[:i]] for i, x in enumerate(arrays)]
-    return PointRecord(point.name, series.variant, outputs, results, differences), arrays
+    return PointRecord(point.name, series.variant, outputs, results, differences), arrays, messages
 
 
 def _call(series: Series, point: Point, job: Implementation, tensors: Tensors, pool: WorkerPool, repeat: int) -> Answer:
     if job.name in point.unsupported:
-        return {"status": "unsupported", "reason": point.unsupported[job.name]}, None
+        return not_run(Unavailable("unsupported", point.unsupported[job.name])), None
     if obstacle := pool.obstacle(job):
         return obstacle, None
     try:

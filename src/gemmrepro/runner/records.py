@@ -3,18 +3,19 @@
 import json
 import lzma
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from gemmrepro import atomic
 from gemmrepro.errors import InputError, require_version
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.operation.difference import Difference
+from gemmrepro.runner.failures import Failure, failure_before_version_3
 from gemmrepro.runner.judging import Key
 
-VERSION = 2
-VERSIONS = (1, VERSION)  # version 1 lacks only fields that have defaults
+VERSION = 3
+VERSIONS = (1, 2, VERSION)  # see `upgraded`
 FILE_NAME = "run.jsonl.xz"
 MAX_BYTES = 1 << 29  # unpacked
 
@@ -47,8 +48,8 @@ class Result:
     implementation: str
     repeat: int
     status: str
-    reason: str = ""
-    log: str = ""
+    reason: str = ""  # as `privacy.public_reason` gives it
+    log: str = ""  # only runs before version 3 have one
     output: int | None = None  # its place in the point's outputs, where equal ones stand once
     device: str = ""  # gpu, cpu, model or attached
     time_ms: float | None = None
@@ -56,6 +57,8 @@ class Result:
     algorithm: dict[str, Any] = field(default_factory=dict)
     guard_bytes: int = 0
     unimportable: bool = False  # the user's code could not be loaded, so the status is `not-run`
+    failure: Failure | Literal[""] = ""  # how it failed, if that is its status
+    exception: str = ""  # the type's name, if Python raised one
 
 
 @dataclass(frozen=True)
@@ -86,16 +89,44 @@ class Header:
     kept: list[str] = field(default_factory=list)  # the hashes of the outputs that were stored
     software: str = ""  # a digest of what it loaded, by which the project that made it tells that it is outdated
     ticket_only: bool = False  # it left out all but the symptom's implementations and points
+    quotes_programs: bool = False  # its reasons and logs are the programs' own text, as before version 3
+
+
+@dataclass(frozen=True)
+class Message:
+    """What a job that gave no output had to say, in its own words."""
+
+    implementation: str
+    point: str
+    reason: str
+    log: str
+
+
+@dataclass(frozen=True)
+class Loads:
+    """As the workers listed them. `gemmrepro.results.loaded` explains the fields."""
+
+    files: dict[str, list[int]] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
+    folders: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
 class Run:
     header: Header
     points: list[PointRecord]
+    # These two may hold secrets. Only a run that was just made has them, and `write` leaves them out.
+    messages: list[Message] = field(default_factory=list, compare=False)
+    loads: Loads = field(default_factory=Loads, compare=False)
 
     def unimportable(self) -> Result | None:
         """The first result of code that could not be loaded."""
         return next((result for point in self.points for result in point.results if result.unimportable), None)
+
+    def said_by(self, result: Result) -> str:
+        """The reason in the program's own words, if this run still has those. It is for the terminal alone."""
+        said = (each.reason for each in reversed(self.messages) if each.implementation == result.implementation)
+        return next(said, result.reason)
 
     def write(self, path: Path) -> None:
         lines = [{"version": VERSION} | vars(self.header), *self.points]
@@ -110,12 +141,24 @@ class Run:
             if len(data) > MAX_BYTES:
                 raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES >> 20} MiB")
             header, *lines = map(json.loads, data.splitlines())
-            require_version(path, header.pop("version"), *VERSIONS)
-            return cls(Header(**header), [_point(line) for line in lines])
+            require_version(path, version := header.pop("version"), *VERSIONS)
+            return upgraded(cls(Header(**header), [_point(line) for line in lines]), version)
         except InputError:
             raise
         except (lzma.LZMAError, EOFError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedRun(f"{path}: not a whole run file ({error}); delete it to run it again") from None
+
+
+def upgraded(run: Run, version: int) -> Run:
+    """Earlier versions lack only fields that have defaults, and the codes of their failures."""
+    if version == VERSION:
+        return run
+    for point in run.points:
+        for place, result in enumerate(point.results):
+            if result.status == "failed":
+                failure, exception = failure_before_version_3(result.reason)
+                point.results[place] = replace(result, failure=failure, exception=exception)
+    return Run(replace(run.header, quotes_programs=True), run.points)
 
 
 def _point(data: dict[str, Any]) -> PointRecord:

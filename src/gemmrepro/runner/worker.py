@@ -7,14 +7,17 @@ import select
 import signal
 import subprocess
 import tempfile
+from pathlib import Path
 from typing import Any
 
+from gemmrepro.runner.failures import Failure, failure_of_exception
 from gemmrepro.runner.launch import Launch
 from gemmrepro.runner.orphans import CleanupProcess
 
 Reply = dict[str, Any]
 
 HUNTING = "GEMMREPRO_HUNTING"  # the variable that tells a worker that it serves a hunt
+LOADED = "GEMMREPRO_LOADED"  # and the one that names the file in which a Python worker lists the code that it loads
 
 _LOG_BYTES = 4000
 _GRACE_SECONDS = 5
@@ -53,13 +56,23 @@ class Worker:
         logged = os.fstat(self._log.fileno()).st_size
         line = "\t".join(f"{name}={value}" for name, value in request.items()) + "\n"
         reply = self._exchange(line.encode())
+        if reply["status"] == "failed":
+            reply.setdefault("failure", failure_of_exception(reply["reason"]))
         if reply.get("goes_on"):
             self.allow_for_loading()
         elif reply["status"] == "failed":
             self.stop()
+        if reply["status"] == "failed" or reply.get("unimportable"):
             start = max(logged, os.fstat(self._log.fileno()).st_size - _LOG_BYTES)
             reply["log"] = os.pread(self._log.fileno(), _LOG_BYTES, start).decode(errors="replace")
         return reply
+
+    def libraries(self) -> set[str]:
+        """The paths of the native code that the process has mapped. For a container, that is its client's."""
+        with contextlib.suppress(OSError):  # it has ended
+            maps = Path(f"/proc/{self._process.pid}/maps").read_text(errors="surrogateescape").splitlines()
+            return {line[line.index("/") :] for line in maps if " r-xp " in line and "/" in line}
+        return set()
 
     def allow_for_loading(self) -> None:
         """Gives the next job the further time that a first one has."""
@@ -92,25 +105,30 @@ class Worker:
             ended = process.poll() is not None  # a child that it forked may still hold the pipe open
             if not select.select([process.stdout], [], [], _POLL_SECONDS)[0]:
                 if ended:
-                    return {"status": "failed", "reason": f"crashed: {_ending(process.returncode)}"}
+                    return failed("crashed", f"crashed: {_ending(process.returncode)}")
                 seconds_left -= _POLL_SECONDS
                 if seconds_left < 0:
-                    return {"status": "failed", "reason": f"hung: no answer within {self._timeout:g} s", "hung": True}
+                    return failed("hung", f"hung: no answer within {self._timeout:g} s") | {"hung": True}
                 continue
             if not (more := process.stdout.read(1 << 16)):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_GRACE_SECONDS)
-                return {"status": "failed", "reason": f"crashed: {_ending(process.returncode)}"}
+                return failed("crashed", f"crashed: {_ending(process.returncode)}")
             answer += more
             if answer.startswith(b"\n"):  # it is about to make the call
                 answer, seconds_left = answer.lstrip(b"\n"), min(seconds_left, self._timeout)
         try:
             reply: Reply = json.loads(answer)
         except ValueError:
-            return {"status": "failed", "reason": f"the worker's answer is not JSON: {answer!r:.200}"}
+            return failed("crashed", "crashed: the worker's answer is not JSON")
         if "reason" in reply:  # a lone surrogate in an exception's text could not be stored
             reply["reason"] = reply["reason"].encode(errors="backslashreplace").decode()
         return reply
+
+
+def failed(failure: Failure, reason: str) -> Reply:
+    """`reason` must quote no program."""
+    return {"status": "failed", "failure": failure, "reason": reason, "own_words": True}
 
 
 def _ending(status: int | None) -> str:

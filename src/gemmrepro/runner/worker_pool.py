@@ -1,8 +1,8 @@
 """The workers of one run. They take the GPU one job at a time, so that timings do not disturb each other."""
 
 import errno
+import json
 import math
-import re
 import shutil
 import subprocess
 import threading
@@ -10,6 +10,7 @@ import uuid
 from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,9 @@ from gemmrepro.runner.inputs import Tensors
 from gemmrepro.runner.jobs import Implementation, JobList
 from gemmrepro.runner.launch import Launch, Unavailable
 from gemmrepro.runner.orphans import CleanupProcess
+from gemmrepro.runner.records import Loads
 from gemmrepro.runner.request import request
-from gemmrepro.runner.worker import Reply, Worker
+from gemmrepro.runner.worker import HUNTING, LOADED, Reply, Worker, failed
 from gemmrepro.simulation.replay import replay
 
 Launches = Mapping[str, Launch | Unavailable]
@@ -43,6 +45,7 @@ class WorkerPool:
         self._libraries: dict[tuple[str, str], dict[str, dict[str, str]]] = {}
         self._packages: dict[str, set[str]] = {}
         self._unimportable: dict[str, Reply] = {}  # by the job's digest
+        self._loads, self._list_of_loads = Loads(), scratch / "loaded.jsonl"
         self._failures = Counter[str]()
         self._lock, self._closed = threading.Lock(), False
         self._cleanup = CleanupProcess('rm -rf -- "$1"', scratch)
@@ -50,9 +53,9 @@ class WorkerPool:
     def obstacle(self, implementation: Implementation) -> Reply | None:
         launch = self._launches.get(implementation.program)
         if isinstance(launch, Unavailable):
-            return self._private(vars(launch))
+            return vars(launch) | {"failure": "does-not-compile"} if launch.status == "failed" else not_run(launch)
         if self._failures[implementation.digest] >= GIVE_UP_AFTER:
-            return {"status": "not-run", "reason": f"given up after {GIVE_UP_AFTER} failures in a row"}
+            return not_run(Unavailable("not-run", f"given up after {GIVE_UP_AFTER} failures in a row"))
         return self._unimportable.get(implementation.digest)
 
     def compute(
@@ -71,7 +74,7 @@ class WorkerPool:
         fields = job.options | request(problem, tensors, self._scratch) | {"out": str(path), "timed": str(timed)}
         reply = self._ask(job, fields)
         if reply.get("unimportable"):
-            self._unimportable[job.digest] = self._private(reply)
+            self._unimportable[job.digest] = reply
             raise Unimportable(f"{job.name}: {reply['reason']}")
         dtype = FORMATS[problem.out_dtype]
         size = math.prod(problem.out_shape) * dtype.itemsize
@@ -80,7 +83,7 @@ class WorkerPool:
             raise OSError(errno.ENOSPC, "No space left on device; free some, or set TMPDIR", str(self._scratch.parent))
         out = np.fromfile(path, dtype).reshape(problem.out_shape) if reply["status"] == "ok" else None
         path.unlink(missing_ok=True)
-        return self._private(reply), out
+        return reply, out
 
     def provenance(self) -> dict[str, dict[str, Any]]:
         """What each implementation really loaded, hashed where the worker saw it."""
@@ -98,6 +101,16 @@ class WorkerPool:
                 sha256 = {"sha256": hashes[facts["path"]]} if facts.get("path") in hashes else {}
                 worker["libraries"][library] = {"version": facts.get("version", "")} | sha256
         return workers
+
+    def loads(self) -> Loads:
+        """The code that the workers have loaded so far. A file that was loaded twice has its first stamp."""
+        lines = self._list_of_loads.read_bytes().splitlines() if self._list_of_loads.exists() else []
+        for kind, name, *stamp in map(json.loads, lines):
+            if kind == "file":
+                self._loads.files.setdefault(name, stamp[0])
+            else:
+                (self._loads.names if kind == "name" else self._loads.folders).add(name)
+        return self._loads
 
     def allow_for_loading(self) -> None:
         """For a job that may load another library into a worker. cuSPARSELt was seen to take half a minute."""
@@ -129,8 +142,12 @@ class WorkerPool:
             if self._closed:
                 raise CancelledError
             if key not in self._workers:
-                self._workers[key] = Worker(self._launch(job.program), job.env, self._timeout)
+                launch = self._launch(job.program)
+                listing = {} if HUNTING in launch.env else {LOADED: str(self._list_of_loads)}
+                self._workers[key] = Worker(launch, job.env | listing, self._timeout)
             reply = self._workers[key].ask(fields)
+            if self._jobs.programs[job.program].kind == "cuda" and (job.name, job.program) not in self._libraries:
+                self._note_libraries(job, self._workers[key])
             if reply["status"] == "failed" and not reply.get("goes_on"):
                 self._workers.pop(key).close()
             self._failures[job.digest] = self._failures[job.digest] + 1 if reply["status"] == "failed" else 0
@@ -141,6 +158,13 @@ class WorkerPool:
             self._libraries[job.name, job.program] = packages | loaded | reply.pop("libraries", {})
             return reply
 
+    def _note_libraries(self, job: Implementation, worker: Worker) -> None:
+        """A CUDA worker keeps no list of its own."""
+        for path in () if self._launch(job.program).wrapper else worker.libraries():
+            with suppress(OSError):
+                facts = Path(path).stat()
+                self._loads.files.setdefault(path, [facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns])
+
     def _builtin(self, job: Implementation, problem: Problem, tensors: Tensors) -> tuple[Reply, Array | None]:
         try:
             if job.backend == "model":
@@ -148,17 +172,15 @@ class WorkerPool:
             else:
                 out = load_tensor(Path(self._jobs.folder, job.options["file"]), job.options.get("tensor") or None)
         except InputError as error:
-            return self._private({"status": "failed", "reason": str(error)}), None
+            return {"status": "failed", "failure": "unreadable", "reason": str(error)}, None
         got, wanted = (name_of(out.dtype), out.shape), (problem.out_dtype, problem.out_shape)
         if got != wanted:
-            return {"status": "failed", "reason": f"the output is {got}, but the problem's is {wanted}"}, None
+            return failed("misshapen", f"the output is {got}, but the problem's is {wanted}"), None
         return {"status": "ok", "device": job.backend}, out
 
-    def _private(self, reply: Reply) -> Reply:
-        """Messages go into runs, which get shared: keep only the last part of each path."""
-        return reply | {
-            key: re.sub(r"(?<![\w.:/])(/[^/\s'\"]+)+/", "", reply[key]) for key in ("reason", "log") if key in reply
-        }
+
+def not_run(why: Unavailable) -> Reply:
+    return {"status": why.status, "reason": why.reason, "own_words": True}
 
 
 def _cleared_outside_groups(out: Array, problem: Problem) -> Array:

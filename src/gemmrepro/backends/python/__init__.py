@@ -1,9 +1,10 @@
 """The user's own Python function as an implementation."""
 
 import json
+import math
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, JsonValue, field_validator
 
@@ -12,10 +13,12 @@ from gemmrepro.backends.description import CallDescription, Change, Detail, plai
 from gemmrepro.backends.options import fields
 from gemmrepro.backends.python_source import python_worker
 from gemmrepro.backends.user_code import Identifier, UserCode
+from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
 
 _HERE = Path(__file__).parent
+_ALLOCATIONS = _HERE.parents[1] / "hunting" / "allocations.py"  # by its path, since importing it needs torch
 DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 
 
@@ -29,22 +32,26 @@ class Python(UserCode):
     )
     device: Literal["cuda", "cpu"] = Field("cuda", description="Where torch's and JAX's arrays are.")
     arguments: dict[Identifier, JsonValue] = Field({}, description="Further keyword arguments.")
+    guard_allocations: bool = Field(
+        False, description="Put guard bands around torch tensors that it allocates, as a hunt does. No time is kept."
+    )
 
     @field_validator("arguments")
     @classmethod
     def _with_numbers(cls, value: JsonValue) -> JsonValue:
-        """The case reader leaves decimals as text for a field's type to convert, and these have no type."""
-        if isinstance(value, dict):
-            return {name: cls._with_numbers(each) for name, each in value.items()}
-        if isinstance(value, list):
-            return [cls._with_numbers(each) for each in value]
-        return float(value) if isinstance(value, str) and DECIMAL.fullmatch(value) else value
+        return with_numbers(value)
+
+    def named_values(self) -> dict[str, dict[str, Any]]:
+        return super().named_values() | {"arguments": self.arguments}
+
+    def is_harmless(self, option: str, name: str, value: Any) -> bool:
+        return _is_a_setting(value) if option == "arguments" else super().is_harmless(option, name, value)
 
     def _device(self) -> str:
         return {"numpy": "cpu", "cupy": "cuda"}.get(self.framework, self.device)
 
     def program(self, problem: Problem) -> Program:
-        files = python_worker(_HERE / "worker.py")
+        files = python_worker(_HERE / "worker.py", _ALLOCATIONS)
         files["user_code.py"] = self.source()
         files |= {f"beside/{name}": text for name, text in self.neighbours().items()}
         return Program("python", "python", files, [self.framework], needs_gpu=self._device() == "cuda")
@@ -55,6 +62,7 @@ class Python(UserCode):
             framework=self.framework,
             device=self._device(),
             arguments=json.dumps(self.arguments),
+            guard_allocations=True if self.guard_allocations and self.framework == "torch" else None,
         )
 
     def choices(self, problem: Problem) -> dict[str, str]:
@@ -74,7 +82,26 @@ class Python(UserCode):
             Change("framework", "Pass the arrays of", self.framework),
             Change("device", "Put the arrays on", self._device()),
             Change("arguments", "Pass" if self.arguments else "Pass no further arguments", self._keywords()),
+            Change("guard_allocations", "Guard its allocations" if self.guard_allocations else "Guard no allocation"),
         ]
 
     def _keywords(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
+        return ", ".join(f"{name}={value!r}" for name, value in self.shown("arguments").items())
+
+
+def with_numbers(value: JsonValue) -> JsonValue:
+    """The case reader leaves decimals as text for a field's type to convert, and arguments have no type."""
+    if isinstance(value, dict):
+        return {name: with_numbers(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(each) for each in value]
+    return float(value) if isinstance(value, str) and DECIMAL.fullmatch(value) else value
+
+
+def _is_a_setting(value: JsonValue) -> bool:
+    """A switch, a format, a short number or a tile's shape. None of these has room for a key or a PIN."""
+    if isinstance(value, list):
+        return len(value) <= 3 and not any(isinstance(x, list) for x in value) and all(map(_is_a_setting, value))
+    if isinstance(value, int | float):
+        return abs(value) < 2**63 and (float(f"{value:.3g}") == value or abs(math.frexp(value)[0]) == 0.5)
+    return value is None or (isinstance(value, str) and value in FORMATS)

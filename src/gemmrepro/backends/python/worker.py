@@ -4,12 +4,15 @@ import importlib
 import inspect
 import json
 import sys
+import traceback
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from job import Job, refusals
+import loading  # noqa: F401 (it must see every import of other code)
+from job import Job, accounted, surviving_in_a_hunt
 from serving import Reply, Request, Unimportable, Unsupported, serve, summary
 
 
@@ -19,7 +22,7 @@ def arrays_for(framework: str, device: str) -> Any:
     try:
         return getattr(importlib.import_module(module), f"{framework.title()}Arrays")(device)
     except ModuleNotFoundError as error:
-        raise Unsupported(f"{error.name} is not installed") from error
+        raise Unsupported(f"{error.name} is not installed") from None
 
 
 @cache
@@ -32,13 +35,15 @@ def user_code() -> ModuleType:
     try:
         return importlib.import_module("user_code")
     except (Exception, SystemExit) as error:
+        traceback.print_exc()
         raise Unimportable(summary(error)) from error
 
 
 def run(request: Request, reply: Reply) -> None:
-    arrays = arrays_for(request["framework"], request["device"])
-    with refusals(arrays):
-        call_function(arrays, request, reply)
+    with accounted(reply):
+        arrays = arrays_for(request["framework"], request["device"])
+        with surviving_in_a_hunt(arrays, reply):
+            call_function(arrays, request, reply)
 
 
 def call_function(arrays: Any, request: Request, reply: Reply) -> None:
@@ -46,7 +51,7 @@ def call_function(arrays: Any, request: Request, reply: Reply) -> None:
     function = getattr(user_code(), name, None)
     if not callable(function):
         raise Unimportable(f"the file defines no function `{name}`; name yours with `function:`")
-    job = Job(arrays, request, reply, arrays.read)  # read afresh, since the function may change its inputs
+    job = Job(arrays, request, reply, arrays.read, guards_inputs=framework != "jax")  # JAX's arrays cannot change
     parameters = inspect.signature(function).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     keywords = {name: value for name, value in job.keywords.items() if takes_any or name in parameters}
@@ -57,15 +62,23 @@ def call_function(arrays: Any, request: Request, reply: Reply) -> None:
     if "out" in parameters and framework != "jax":
         keywords["out"] = job.guarded_out()
 
+    allocations = None
+    if "guard_allocations" in request:
+        allocations = importlib.import_module("allocations").Allocations(job.a.device)  # imports torch
+
     def call() -> Any:
         try:
-            result = function(job.a, job.b, **keywords)
+            with allocations or nullcontext():
+                result = function(job.a, job.b, **keywords)
         except ImportError as error:  # of an import inside the function
             raise Unimportable(summary(error)) from error
         return result if isinstance(result, arrays.type) else keywords.get("out", result)
 
     # JAX launches from threads of its own, and subscribes to CUPTI itself when it tunes.
     job.run(call, watched=framework != "jax")
+    if allocations:
+        reply["guard_bytes"] += int(sum(each.changed for each in allocations.damage()))
+        reply.pop("time_ms", None)  # it includes filling the guard bands
     if "triton" in sys.modules:
         reply["libraries"]["triton"] = {"version": sys.modules["triton"].__version__}
 

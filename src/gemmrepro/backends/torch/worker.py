@@ -4,14 +4,16 @@ import json
 from collections.abc import Callable
 from functools import cache, lru_cache
 
+import loading  # noqa: F401 (it must see every import of other code)
 import torch
 import torch_calls
-from job import Job, refusals
+from job import Job, accounted, surviving_in_a_hunt
 from serving import HUNTING, Reply, Request, Unsupported, serve, serve_in_forks
 from torch_arrays import TorchArrays
 
 # Any other error that PyTorch raises is one of its checks on the arguments, or a function that it lacks.
 FAILURES = ("CUDA error", "out of memory", "can't allocate memory", "INTERNAL ASSERT")
+REFUSALS = ("NOT_SUPPORTED", "operation not supported")  # PyTorch passes on a library's refusal as a CUDA error
 
 
 @cache
@@ -22,9 +24,10 @@ def on(device: str) -> tuple[TorchArrays, Callable[[str], torch.Tensor]]:
 
 
 def run(request: Request, reply: Reply) -> None:
-    arrays, read = on(request["device"])
-    with refusals(arrays):
-        call_torch(Job(arrays, request, reply, read), request)
+    with accounted(reply):
+        arrays, read = on(request["device"])
+        with surviving_in_a_hunt(arrays, reply):
+            call_torch(Job(arrays, request, reply, read, guards_inputs=HUNTING), request)
     if "a.spread" in request or "b.spread" in request:
         arrays.release()  # or the allocator would keep those gigabytes from other workers
 
@@ -35,8 +38,9 @@ def call_torch(job: Job, request: Request) -> None:
         torch_calls.set_flags(request["device"], **json.loads(request["flags"]))
         job.run(prepare(job.a, job.b, job.out_dtype, **job.keywords, **json.loads(request["arguments"])))
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:
-        if any(sign in str(error) for sign in FAILURES) and "NOT_SUPPORTED" not in str(error):
+        if any(sign in str(error) for sign in FAILURES) and not any(sign in str(error) for sign in REFUSALS):
             raise
+        job.arrays.wait(None)  # which raises the device's own error, if it has failed
         raise Unsupported(f"torch {torch.__version__} declined {request['call']}: {error}".splitlines()[0]) from error
 
 

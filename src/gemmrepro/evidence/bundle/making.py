@@ -15,7 +15,7 @@ from gemmrepro.errors import InputError
 from gemmrepro.evidence import archive
 from gemmrepro.evidence.bundle import limits, manifest, privacy
 from gemmrepro.evidence.bundle.contents import Contents
-from gemmrepro.evidence.bundle.portable import code_files, placeholders, write_case
+from gemmrepro.evidence.bundle.portable import code_files, placeholders, private_values, write_case
 from gemmrepro.evidence.bundle.reply import sentences
 from gemmrepro.evidence.bundle.sharing import shareable_judgement, shareable_run
 from gemmrepro.results.runs import StoredRun, run_path
@@ -49,7 +49,7 @@ def make_bundle(
             for name, text in contents.texts().items():
                 (folder / name).write_bytes(text.encode())
         _seal(contents, target)
-        return _notes(contents, left_out)
+        return _notes(contents, case, left_out)
 
 
 def _is_the_users(kept: Kept) -> bool:
@@ -62,7 +62,7 @@ def _write_claims(project: Project, contents: Contents) -> None:
         toolkit = stored.run.header.toolkit
         stored.run.write(run_path(folder, stored.machine, toolkit, contents.case.name))
         for lock in filter(None, [locks[toolkit], project.torch_lock_file(toolkit)] if toolkit in locks else []):
-            atomic.write_bytes(folder / "locks" / lock.name, privacy.source_text(lock.read_text("utf-8")).encode())
+            atomic.write_bytes(folder / "locks" / lock.name, privacy.without_places(lock.read_text("utf-8")).encode())
     claims = [
         {"inputs_sha256": key[0], "output_sha256": key[1], "allowed": key[2], "judgement": judgement.to_json()}
         for key, judgement in sorted(contents.judgements.items())
@@ -112,17 +112,19 @@ def _seal(contents: Contents, target: Path) -> None:
         shutil.copyfile(contents.folder / manifest.REPLY, partial)
 
 
-def _notes(contents: Contents, left_out: int) -> list[str]:
+def _notes(contents: Contents, original: Case, left_out: int) -> list[str]:
     notes, code = [], code_files(contents.case)
     if contents.withheld:
         notes.append("Your own tensors, and the outputs made from them, are left out, so `verify` cannot judge them.")
+    if private := sorted({name for _, name, _ in private_values(original)}):
+        notes.append(f"The values of {', '.join(private)} are left out. List a name under `publish` if it may go in.")
     if left_out:
         notes.append(f"{left_out} kept outputs had no plan and no room; their rows rest on hashes.")
     if isinstance(contents.reproducer, str):
         notes.append(f"There is no stand-alone reproducer: {contents.reproducer}.")
     for name in archive.members(contents.case.path.parent):
         if name in code:
-            notes.append(f"Your code is in it, as case/{name}.")
+            notes.append(f"Your code is in it, as case/{name}, without its comments.")
         text = "" if name.endswith(".safetensors") else (contents.case.path.parent / name).read_text("utf-8")
         if found := privacy.names_in(text):
             notes.append(

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 import yaml
 
 from gemmrepro import atomic
-from gemmrepro.backends.base import is_secret
+from gemmrepro.backends.base import PLACEHOLDER
 from gemmrepro.backends.builtin import Attached
+from gemmrepro.backends.python import with_numbers
 from gemmrepro.backends.user_code import UserCode
 from gemmrepro.cases.case import Case
 from gemmrepro.cases.document import read_document
@@ -29,10 +30,8 @@ def write_case(case: Case, folder: Path, with_tensors: bool) -> tuple[Path, dict
     data, withheld, moved = _spelled_out(case), {}, dict[Path, str]()
     code = {Path(backend.file): backend for backend in user_code(case)}
     (folder / case.name).mkdir(parents=True)
-    secrets = False
+    _withhold_values(case, data)
     for section in sections(data):
-        for key in filter(is_secret, section.get("env") or {}):
-            section["env"][key], secrets = privacy.REMOVED, True
         if "file" not in section:
             continue
         source = Path(case.path.absolute().parent, Path(section["file"]).expanduser())
@@ -50,7 +49,7 @@ def write_case(case: Case, folder: Path, with_tensors: bool) -> tuple[Path, dict
                     moved[source] = f"{case.name}/code-{len(moved)}/{name}"
                 kernel = folder / moved[source]
                 for name, text in (neighbours | {kernel.name: code[source].source()}).items():
-                    atomic.write_bytes(kernel.parent / name, privacy.source_text(text).encode())
+                    atomic.write_bytes(kernel.parent / name, privacy.code(text, code[source].backend).encode())
             elif with_tensors:
                 save_tensors(folder / moved[source], _used(case, source))
             else:
@@ -58,11 +57,43 @@ def write_case(case: Case, folder: Path, with_tensors: bool) -> tuple[Path, dict
                 withheld[moved[source]] = {key: (name_of(tensor.dtype), list(tensor.shape)) for key, tensor in used}
         section["file"] = moved[source]
     text = yaml.safe_dump(data, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
-    if not moved and not secrets:
-        with suppress(UnicodeDecodeError):
-            text = case.path.read_text(encoding="utf-8-sig")  # with its comments
-    (path := folder / f"{case.name}.yaml").write_bytes(privacy.source_text(text).encode())
+    (path := folder / f"{case.name}.yaml").write_bytes(privacy.without_places(text).encode())
     return path, withheld
+
+
+def private_values(case: Case) -> list[tuple[str, str, Any]]:
+    """The option, name and value of each that must not be published."""
+    backends = [*case.document.implementations.values(), *(b for each in case.backends.values() for b in each.values())]
+    found = [(option, name, b.named_values()[option][name]) for b in backends for option, name in b.private()]
+    return [each for place, each in enumerate(found) if each not in found[:place]]
+
+
+def _withhold_values(case: Case, data: dict[str, Any]) -> None:
+    """Values that differ get placeholders that differ, so that a control which changes one is still a control.
+
+    A value goes in only if an implementation publishes it. One that a control gives to none that runs does not.
+    """
+    backends = [backend for each in case.backends.values() for backend in each.values()]
+    given = [(option, name, x) for b in backends for option, xs in b.named_values().items() for name, x in xs.items()]
+    private = private_values(case)
+    public = [each for each in given if each not in private]
+    withheld: list[tuple[str, str, Any]] = []
+    for section in sections(data):
+        for option in ("env", "arguments"):
+            if not isinstance(section.get(option), dict):
+                continue
+            kept = {}
+            for name, value in section[option].items():
+                entry = (option, name, str(value) if option == "env" else with_numbers(value))
+                if entry in public:
+                    kept[name] = value
+                    continue
+                if entry not in withheld:
+                    withheld.append(entry)
+                number = withheld.index(entry) + 1
+                # The name of an argument is in the code. That of a variable may itself tell something.
+                kept[f"{PLACEHOLDER.upper()}_{number}" if option == "env" else name] = f"{PLACEHOLDER}-{number}"
+            section[option] = kept
 
 
 def _spelled_out(case: Case) -> dict[str, Any]:

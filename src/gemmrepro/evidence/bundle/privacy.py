@@ -1,59 +1,65 @@
-"""Take this user's and this machine's names out of text that is about to be published."""
+"""Take what is private out of a case's text and its code, which are about to be published."""
 
 import getpass
-import os
+import io
 import platform
 import re
+import tokenize
 from contextlib import suppress
 from pathlib import Path
 
-from gemmrepro.backends.base import is_secret
-
-REMOVED = "removed"
-
 _HOME = "/home/user"
 _ANONYMOUS = {"root", "user", "admin", "ubuntu", "runner", "localhost", "localdomain", "cuda", "test"}
-_SHORTEST_VALUE = 8  # a shorter one, such as `1` or `C.UTF-8`, tells nothing and turns up by chance
+# A line of the notice that a licence asks every copy to keep.
+_NOTICE = re.compile(r"\W*(SPDX-[\w-]+:|Copyright\b|Licensed under\b)", re.IGNORECASE)
+# Strings and numbers are matched only so that what looks like a comment inside them is passed over.
+_C_TOKENS = re.compile(
+    r"""
+      R"(?P<fence>[^\s()\\]{0,16})\(.*?\)(?P=fence)" | "(?:\\.|[^"\\\n])*" | \b\d[\w.']* | '(?:\\.|[^'\\\n])*'
+    | (?P<comment> //(?:\\\r?\n|[^\n])* | /\*.*?\*/ )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
 def names_in(text: str) -> list[str]:
-    return [name for name in _names() if re.search(_word(name), text, re.IGNORECASE)]
+    """Those of this user and this machine."""
+    return [name for name in _names() if re.search(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", text, re.IGNORECASE)]
 
 
-def without_homes(text: str) -> str:
+def without_places(text: str) -> str:
+    """With no home folder, and no password in an address."""
     homes = [r"/(?:home|Users)/[\w.@-]+"]
     if len(Path.home().parts) > 1:  # a container's home may be the root
         homes.append(re.escape(str(Path.home())))
-    return re.sub(rf"(?<![\w.])(?:{'|'.join(reversed(homes))})(?![\w.@-])", _HOME, text)
+    text = re.sub(rf"(?<![\w.])(?:{'|'.join(reversed(homes))})(?![\w.@-])", _HOME, text)
+    return re.sub(r"""(?<=://)[^\s/'"]+@""", "", text)
 
 
-def source_text(text: str) -> str:
-    """A case or a user's code. Outside comments a name may be meant, or be a variable, so there it stays."""
-    return re.sub(r"(?m)(?:^|(?<=\s))(?:#(?!\s*(?:define|include|if))|//).*", _in_comment, without_homes(text))
+def code(text: str, backend: str) -> str:
+    """A kernel's source without its comments, which nobody wrote for the public. Its lines keep their numbers."""
+    return without_places(_python(text) if backend == "python" else _C_TOKENS.sub(_c_token, text))
 
 
-def message(text: str) -> str:
-    """A log or a reason, in which a program may have printed anything."""
-    if not text:
-        return text
-    for value in sorted({v for v in os.environ.values() if len(v) >= _SHORTEST_VALUE}, key=lambda v: (-len(v), v)):
-        text = re.sub(_word(value), REMOVED, text)
-
-    def setting(match: re.Match[str]) -> str:
-        return f"{match[1]}{match[2]}{REMOVED}" if match[1] in os.environ or is_secret(match[1]) else match[0]
-
-    text = re.sub(r"""\b([A-Z][A-Z0-9_]{2,})(=|['"]: ['"])[^\s'"]+""", setting, text)
-    return _without_names(re.sub(r"\b[\w.-]+@[\w-]+(\.[\w-]+)*", "user@host", without_homes(text)))
-
-
-def _in_comment(match: re.Match[str]) -> str:
-    return _without_names(match[0])
+def _python(text: str) -> str:
+    lines = io.StringIO(text).readlines()
+    try:
+        tokens = list(tokenize.generate_tokens(iter(lines).__next__))
+        comments = [token.start for token in tokens if token.type == tokenize.COMMENT]
+    except (tokenize.TokenError, SyntaxError):  # it cannot run either, so a cut string does no harm
+        comments = [(number, line.index("#")) for number, line in enumerate(lines, 1) if "#" in line]
+    for number, column in comments:
+        if not _NOTICE.match(lines[number - 1], column):
+            lines[number - 1] = lines[number - 1][:column].rstrip() + "\n"
+    return "".join(lines)
 
 
-def _without_names(text: str) -> str:
-    for name in _names():
-        text = re.sub(_word(name), REMOVED, text, flags=re.IGNORECASE)
-    return text
+def _c_token(match: re.Match[str]) -> str:
+    if not match["comment"]:
+        return match[0]
+    lines = [line.strip("/* ") if _NOTICE.match(line) else "" for line in match[0].split("\n")]
+    # Inside a macro or a statement, a comment of several lines must stay one comment.
+    return "/* " + "\n".join(lines) + " */" if len(lines) > 1 or lines[0] else " "
 
 
 def _names() -> list[str]:
@@ -61,7 +67,3 @@ def _names() -> list[str]:
     with suppress(KeyError, OSError):  # a container's user may have no name
         names.add(getpass.getuser())
     return sorted((n for n in names if len(n) > 2 and n.lower() not in _ANONYMOUS), key=lambda n: (-len(n), n))
-
-
-def _word(text: str) -> str:
-    return rf"(?<![A-Za-z0-9]){re.escape(text)}(?![A-Za-z0-9])"

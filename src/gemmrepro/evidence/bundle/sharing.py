@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from gemmrepro.cases.case import Case
-from gemmrepro.evidence.bundle import privacy
 from gemmrepro.evidence.bundle.contents import jobs_of
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.results.runs import MODELLED, StoredRun
-from gemmrepro.runner.jobs import Point, Series
-from gemmrepro.runner.records import PointRecord, Run
+from gemmrepro.runner.jobs import Implementation, Point, Series
+from gemmrepro.runner.privacy import public_reason
+from gemmrepro.runner.records import PointRecord, Result, Run
 
 
 def shareable_run(stored: StoredRun, case: Case, bundled: Case, with_tensors: bool) -> StoredRun:
@@ -26,7 +26,9 @@ def shareable_run(stored: StoredRun, case: Case, bundled: Case, with_tensors: bo
             points += [_record(stored, series, point, with_tensors) for point in series.points]
     names = {name for current in settings.values() for name in current}
     workers = {name: worker for name, worker in header.workers.items() if name in names}
-    header = replace(header, inputs=inputs, settings=settings, workers=workers, kept=[], software="")
+    header = replace(
+        header, inputs=inputs, settings=settings, workers=workers, kept=[], software="", quotes_programs=False
+    )
     if stored.machine == MODELLED:  # the same in every clone of a project
         header = replace(header, run_id="", date="", seconds=0.0)
     return StoredRun(Run(header, [point for point in points if point]))
@@ -61,14 +63,19 @@ def _record(stored: StoredRun, series: Series, point: Point, with_tensors: bool)
         for place in places
         for output in [record.outputs[place]]
     ]
-    cleaned = [
-        replace(
-            result,
-            output=None if result.output is None else places.index(result.output),
-            reason=privacy.message(result.reason),
-            log="" if own_inputs else privacy.message(result.log),  # a program may print its data
-        )
-        for _, result in results
-    ]
+    if stored.run.header.quotes_programs:
+        results = [(job, _without_quotes(result, job, point)) for job, result in results]
+    cleaned = [replace(x, output=None if x.output is None else places.index(x.output)) for _, x in results]
     differences = [[record.differences[i][j] for j in places if j < i] for i in places]
     return PointRecord(record.name, record.variant, outputs, cleaned, differences)
+
+
+def _without_quotes(result: Result, job: Implementation, point: Point) -> Result:
+    """A result of an earlier release, as it would be recorded today."""
+    if result.status == "failed":
+        own_words = result.failure in ("crashed", "hung")
+    elif result.status == "unsupported":  # a user's CUDA code words its own refusals
+        own_words = job.backend != "cuda" or result.reason == point.unsupported.get(job.name)
+    else:
+        own_words = not result.unimportable
+    return replace(result, reason=public_reason(vars(result) | {"own_words": own_words}, job), log="")

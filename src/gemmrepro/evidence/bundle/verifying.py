@@ -18,7 +18,7 @@ from gemmrepro.report.wording import paragraphs, say
 from gemmrepro.results.schema import COMPARISONS, RESULTS, Row, read_table
 
 # Columns that a release words for itself, from what the case and the runs hold.
-_WORDED = {"note", "reason", "cause", "settings"}
+_WORDED = {"note", "reason", "log", "cause", "settings"}
 # Any other may be missing from an older bundle.
 _ALWAYS = {"status", "origin", "verdict", "output_sha256", "max_error", "max_diff", "symptom"}
 

@@ -14,7 +14,7 @@ from gemmrepro.errors import InputError
 from gemmrepro.evidence import archive
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.progress import progress
-from gemmrepro.results.runs import CPU, StoredRun, find_runs, run_path
+from gemmrepro.results.runs import CPU, MESSAGES, StoredRun, find_runs, private_path, run_path, write_run
 from gemmrepro.runner import host
 from gemmrepro.runner.execute import execute
 from gemmrepro.runner.jobs import JobList
@@ -49,10 +49,12 @@ def run(home: Path) -> None:
             with progress(f"Running {jobs.case} under {toolkit}", len(list(jobs.points()))) as advance:
                 options = {"timeout": pack["timeout"], "earlier": earlier, "progress": advance}
                 done = execute(jobs, launches, described, toolkit, store, **options)
-            done.write(paths[jobs.case])
+            write_run(results, done)
             print(f"{jobs.case} under {toolkit}: {len(done.points):,} points in {done.header.seconds} s", flush=True)
             for reason in sorted({r.reason for p in done.points for r in p.results if r.status == "not-run"}):
                 print(f"  some of it did not run: {reason}", flush=True)
+            if done.messages:
+                print(f"  what its jobs said stays here, in {private_path(results, done.header, MESSAGES)}", flush=True)
 
 
 def collect(home: Path, output: Path, limit: int | None) -> None:
