@@ -12,18 +12,25 @@ import pytest
 import standin
 from commandline import gemmrepro
 
+from gemmrepro.analysis.rows import rows_of
 from gemmrepro.analysis.single import run_case
 from gemmrepro.backends.python_source import PYTHON_HARNESS
 from gemmrepro.cases.case import load_case
 from gemmrepro.cli.doctor import doctor
 from gemmrepro.cli.lock import lock
+from gemmrepro.cli.offline import import_, pack
 from gemmrepro.errors import InputError
-from gemmrepro.runner.launch import Launch, recorded_mps_variables
+from gemmrepro.results.produce import run_jobs
+from gemmrepro.results.runs import load_runs
+from gemmrepro.results.validity import software
+from gemmrepro.runner.launch import Launch
 from gemmrepro.runner.machine import Machine, probe
 from gemmrepro.runner.program import Program
+from gemmrepro.runner.store import Store
 from gemmrepro.toolkits import folders, runtimes
 from gemmrepro.toolkits.drivers import PACKAGE
 from gemmrepro.toolkits.launcher import fetch, prepare
+from gemmrepro.toolkits.project import Project
 
 MODULE = "580.95.05"
 RELEASES = {"575.57.08": 0, "590.48.01": 0, "595.45.04": 0, "600.10.02": 0, "610.20.03": 804}  # what cuInit answers
@@ -137,6 +144,14 @@ def test_a_driver_that_the_machine_cannot_take_is_not_run(project, case, gpu, re
     assert reason in row["reason"]
 
 
+def test_a_run_is_outdated_once_its_lock_has_another_driver(project, case):
+    lock("tiny", driver="590.48.01", name="moving")
+    run = run_jobs(project, case.jobs, "moving", probe(), Store(Path("out")))
+    Path("containers/moving.lock.yaml").unlink()
+    lock("tiny", driver="595.45.04", name="moving")
+    assert software(Project(project.root, project.config), case.jobs, run) != run.header.software
+
+
 def test_a_newer_driver_lets_a_newer_cuda_run(project, drivers):
     old = Machine("NVIDIA H100", "9.0", 132, "", "550.54.15", "12.4")
     lock("13.0", driver="595.45.04")
@@ -166,6 +181,21 @@ def test_bisect_finds_the_first_bad_driver_from_the_installed_one_on(case):
     assert (outcomes[MODULE], outcomes["610.20.03"]) == ("good", "skipped")
 
 
+@pytest.mark.slow
+def test_a_pack_carries_its_driver(project, case):
+    lock("tiny", driver="590.48.01")
+    lock("tiny", driver="610.20.03")
+    toolkits = "tiny+driver-590.48.01,tiny+driver-610.20.03"
+    with pytest.MonkeyPatch.context() as patch:  # ldd cannot read a script
+        patch.setattr("gemmrepro.evidence.offline.packing._loaded_by", lambda *_: [])
+        pack(toolkit=[toolkits], capability=["9.0"])
+    subprocess.run([sys.executable, "results/pack.zip"], check=True)
+    import_([Path("pack-runs.zip")])
+    runs = load_runs(project.results, None, "tail")
+    rows = [row for stored in runs for row in rows_of(case, stored, {})[0]]
+    assert [(row["status"], row["driver"]) for row in rows] == [("ok", "590.48.01"), ("not-run", None)]
+
+
 def test_a_program_for_the_driver_to_compile_holds_no_machine_code(project, drivers):
     program = replace(HELLO, ptx=True)
     launch = prepare(project, "tiny", probe(), [program])[program.key]
@@ -173,13 +203,13 @@ def test_a_program_for_the_driver_to_compile_holds_no_machine_code(project, driv
     assert [word for word in arguments if "gencode" in word] == ["-gencode=arch=compute_90a,code=compute_90a"]
 
 
-def test_mps_variables_reach_the_worker_and_no_path_of_theirs_is_recorded(project, drivers, monkeypatch):
+def test_mps_variables_reach_the_worker_and_no_path_of_theirs_is_recorded(project, case, monkeypatch):
     variables = {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "50", "CUDA_MPS_PIPE_DIRECTORY": "/home/someone/pipes"}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     launch = prepare(project, "tiny", probe(), [HELLO])[HELLO.key]
     assert isinstance(launch, Launch) and variables.items() <= launch.env.items()
-    assert recorded_mps_variables() == variables | {"CUDA_MPS_PIPE_DIRECTORY": "set"}
+    assert json.loads(row_under(project, case, "tiny")["mps"]) == variables | {"CUDA_MPS_PIPE_DIRECTORY": "set"}
 
 
 @pytest.mark.parametrize(("options", "names_a_user"), [("name=seccomp", True), ("name=seccomp name=rootless", False)])

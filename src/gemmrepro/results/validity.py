@@ -70,7 +70,7 @@ def software(project: Project, jobs: JobList, run: Run) -> str:
             parts.append(_host_packages(jobs, run))
     elif toolkit in project.lock_files():
         lock, python = project.lock(toolkit), project.torch_lock(toolkit)
-        parts += [digest(filter(None, [*lock.packages, lock.cutlass, lock.cublas])), project.runtime_choice(toolkit)]
+        parts += [digest(lock.every_package()), project.runtime_choice(toolkit)]
         if python and kinds & {"torch", "python"}:
             parts += [digest(python.packages), project.config.torch]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

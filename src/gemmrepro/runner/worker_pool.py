@@ -22,7 +22,7 @@ from gemmrepro.operation.formats import FORMATS, Array, name_of
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.inputs import Tensors
 from gemmrepro.runner.jobs import Implementation, JobList
-from gemmrepro.runner.launch import Launch, Unavailable
+from gemmrepro.runner.launch import Launch, Unavailable, recorded_mps_variables
 from gemmrepro.runner.orphans import CleanupProcess
 from gemmrepro.runner.records import Loads
 from gemmrepro.runner.request import request
@@ -95,6 +95,8 @@ class WorkerPool:
                 sums = subprocess.run([*launch.wrapper, "sha256sum", "-z", "--", *paths], capture_output=True).stdout
                 hashes |= {line[66:]: line[:64] for line in sums.decode().split("\0") if line}
             worker = workers.setdefault(name, {"program": program, "container": launch.container, "libraries": {}})
+            if mps := recorded_mps_variables():
+                worker["mps"] = mps
             if self._packages[name]:
                 worker["packages"] = sorted(self._packages[name])
             for library, facts in loaded.items():

@@ -89,21 +89,23 @@ def _with_files_inside(jobs: JobList, files: Files) -> JobList:
 
 def _locked(project: Project, name: str, capabilities: list[str], programs: list[Program], files: Files) -> Any:
     plain = replace(project, config=project.config.model_copy(update={"runtime": {"default": "none"}}))
-    cuda, libraries = project.lock(name).cuda, f"toolkits/{name}/lib"
+    lock, libraries = project.lock(name), f"toolkits/{name}/lib"
+    if lock.driver:  # it is loaded at run time, by names that end in one number
+        files |= {f"{libraries}/{each.name}": each for each in folders.driver(lock.driver).glob("*.so.[0-9]")}
     in_python = [program for program in programs if program.kind in ("torch", "python")]
     left_out = {program.key: asdict(_NO_PYTHON) for program in in_python} if project.torch_lock_file(name) else {}
     programs = [program for program in programs if program.key not in left_out]
     workers: dict[str, dict[str, Any]] = {capability: dict(left_out) for capability in capabilities}
     for capability, built in workers.items():
         # The real driver is checked there; here it is taken to be new enough.
-        for key, launch in prepare(plain, name, Machine("The GPU", capability, 0, "", "", cuda), programs).items():
+        for key, launch in prepare(plain, name, Machine("The GPU", capability, 0, "", "", lock.cuda), programs).items():
             if isinstance(launch, Unavailable):
                 built[key] = asdict(launch)
             else:
                 built[key] = f"toolkits/{name}/{capability}/{key}"
                 files[built[key]] = Path(launch.command[0])
                 files |= {f"{libraries}/{each.name}": each for each in _loaded_by(launch.command[0], launch.env)}
-    return {"cuda": cuda, "libraries": libraries, "workers": workers}
+    return {"cuda": lock.cuda, "driver": lock.driver_release, "libraries": libraries, "workers": workers}
 
 
 def _loaded_by(executable: str, env: dict[str, str]) -> list[Path]:

@@ -102,16 +102,24 @@ def _suits(name: str, locked: dict[str, Any], machine: Machine | None) -> bool:
     return bool(machine and machine.capability in locked["workers"])
 
 
+def _obstacle(home: Path, locked: dict[str, Any], machine: Machine) -> str | None:
+    if reason := host.obstacle(machine, locked["cuda"], locked["driver"]):
+        return reason
+    return host.driver_refusal(locked["driver"], home / locked["libraries"]) if locked["driver"] else None
+
+
 def _launches(
     home: Path, locked: dict[str, Any] | None, machine: Machine | None, programs: dict[str, Program]
 ) -> dict[str, Launch | Unavailable]:
+    obstacle = _obstacle(home, locked, machine) if locked and machine else None
+
     def launch(program: Program) -> Launch | Unavailable:
         if program.needs_gpu and not machine:
             return NO_GPU
         if not (locked and machine):
             return host.launch(program, machine)
-        if reason := host.obstacle(machine, locked["cuda"]):
-            return Unavailable("not-run", reason)
+        if obstacle:
+            return Unavailable("not-run", obstacle)
         if isinstance(worker := locked["workers"][machine.capability][program.key], dict):
             return Unavailable(**worker)
         folders = [str(home / locked["libraries"]), *driver_folders()]

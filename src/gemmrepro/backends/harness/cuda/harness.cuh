@@ -131,7 +131,7 @@ inline int serve(Prepare prepare, FirstCall first_call = just_launch) {
         } catch (const Raised& error) {
             reply.text("status", "raised").text("reason", error.what());
         } catch (const NotRun& obstacle) {
-            reply.text("status", "not-run").text("reason", obstacle.what());
+            reply.text("status", "not-run").text("reason", obstacle.what()).raw("own_words", "true");
         } catch (const Unsupported& refusal) {
             cudaGetLastError();
             reply.text("status", "unsupported").text("reason", refusal.what());
