@@ -38,15 +38,15 @@ typedef struct {
     bool has_shares; /* they are still there from an order that differed only in its fold */
 } Tile;
 
-static inline void clear(const Tile *tile, Row *sums) {
+INLINED void clear(const Tile *tile, Row *sums) {
     for (int r = 0; r < tile->rows; r++) EACH(l) sums[r][l] = 0;
 }
 
-static inline void add(const Tile *tile, Row *total, Row *part) {
+INLINED void add(const Tile *tile, Row *total, Row *part) {
     for (int r = 0; r < tile->rows; r++) EACH(l) total[r][l] += part[r][l];
 }
 
-static inline void add_block(const Tile *tile, Step step, bool paired, int64_t k, int64_t count, Row *sums) {
+INLINED void add_block(const Tile *tile, Step step, bool paired, int64_t k, int64_t count, Row *sums) {
     /* A cut product is under 2^(fraction + 2). Constant counts let the compiler unroll the commonest blocks. */
     bool quick = tile->moderate && count << step.fraction <= 1 << 29;
     for (int r = 0; r < tile->rows; r++) {
@@ -59,7 +59,7 @@ static inline void add_block(const Tile *tile, Step step, bool paired, int64_t k
     }
 }
 
-static inline void accumulate(const Tile *tile, const Order *order, int64_t start, int64_t end, Row *sums) {
+INLINED void accumulate(const Tile *tile, const Order *order, int64_t start, int64_t end, Row *sums) {
     Step step = order->step;
     int64_t scale_block = order->scaling == IN_STEP ? tile->depth.scale_block : 0;
     if (step.method != CUT || scale_block) {
@@ -74,7 +74,7 @@ static inline void accumulate(const Tile *tile, const Order *order, int64_t star
 }
 
 /* The passes over split inputs lie one after another along k. They take turns, or else `tile->pass` alone runs. */
-static inline void accumulate_passes(const Tile *tile, const Order *order, int64_t start, int64_t end, Row *sums) {
+INLINED void accumulate_passes(const Tile *tile, const Order *order, int64_t start, int64_t end, Row *sums) {
     int64_t turn = order->turn ? order->turn : end - start;
     int64_t passes = order->turn ? tile->depth.passes : 1;
     for (int64_t k = start; k < end; k += turn)
@@ -85,7 +85,7 @@ static inline void accumulate_passes(const Tile *tile, const Order *order, int64
 }
 
 /* Adds a chunk's sum to the total and clears it. It lies in the given block of scales, or in none if negative. */
-static inline void promote(const Tile *tile, const Order *order, int64_t block, Row *chunk, Row *total) {
+INLINED void promote(const Tile *tile, const Order *order, int64_t block, Row *chunk, Row *total) {
     if (block < 0) add(tile, total, chunk);
     for (int r = 0; block >= 0 && r < tile->rows; r++) {
         Factor a = tile->a[r], b = tile->b;
@@ -104,7 +104,7 @@ static inline void promote(const Tile *tile, const Order *order, int64_t block, 
 /* A slice's k, numbered from 0 to `length`. They run on from `start`, in tiles `pitch` apart if it is dealt. */
 typedef struct { int64_t start, length, pitch; } Slice;
 
-static inline Slice slice_of(const Order *order, int64_t k, int64_t number) {
+INLINED Slice slice_of(const Order *order, int64_t k, int64_t number) {
     if (!order->deal) {
         int64_t start = number * order->width;
         return (Slice){start, number + 1 < order->slices ? order->width : k - start, 0};
@@ -115,7 +115,7 @@ static inline Slice slice_of(const Order *order, int64_t k, int64_t number) {
 
 /* One warp's or thread's share of a slice: its stripes of the leftover, then of the rest.
  * The accumulator starts from `seed`, which is cleared so that it counts once. */
-static inline void sum_share(const Tile *tile, const Order *order, Slice slice, int sharer, Row *seed, Row *total) {
+INLINED void sum_share(const Tile *tile, const Order *order, Slice slice, int sharer, Row *seed, Row *total) {
     int64_t edges[] = {0, slice.length % order->leftover, slice.length};
     int64_t stripe = order->stripe, room = order->chunk, block = -1;
     int64_t scale_block = order->scaling == IN_STEP ? 0 : tile->depth.scale_block;
@@ -154,7 +154,7 @@ static inline void sum_share(const Tile *tile, const Order *order, Slice slice, 
 #define SHARE(all, i) ((all) + (int64_t)(i) * tile->rows)
 
 /* The same sums as `sum_share` gives, where each sharer runs one plain chain of FMAs. This goes through k once. */
-static inline void share_fmas(const Tile *tile, const Order *order, Slice slice, Row *shares) {
+INLINED void share_fmas(const Tile *tile, const Order *order, Slice slice, Row *shares) {
     memset(shares, 0, order->sharers * tile->rows * sizeof(Row));
     int64_t end = slice.start + slice.length;
     for (int r = 0; r < tile->rows; r++) {
@@ -168,7 +168,7 @@ static inline void share_fmas(const Tile *tile, const Order *order, Slice slice,
     }
 }
 
-static inline void sum_shares(const Tile *tile, const Order *order, Slice slice, Row *seed, Row *shares) {
+INLINED void sum_shares(const Tile *tile, const Order *order, Slice slice, Row *seed, Row *shares) {
     bool one_chain = !seed && order->chunk > slice.length && !tile->depth.scale_block && tile->depth.passes == 1;
     bool even_stripes = order->sharers > 1 && order->leftover == 1 && !order->deal;
     if (!order->step.block && one_chain && even_stripes)
@@ -178,7 +178,7 @@ static inline void sum_shares(const Tile *tile, const Order *order, Slice slice,
 }
 
 /* Adds the sums from `first` to `end` that lie `stride` apart, into the first. */
-static inline void fold_group(const Tile *tile, Stage stage, Row *sums, int first, int end) {
+INLINED void fold_group(const Tile *tile, Stage stage, Row *sums, int first, int end) {
     int stride = stage.stride, span = stage.size * stride;
     if (stage.way == SERIAL)
         for (int i = first + stride; i < end; i += stride) add(tile, SHARE(sums, first), SHARE(sums, i));
@@ -192,7 +192,7 @@ static inline void fold_group(const Tile *tile, Stage stage, Row *sums, int firs
 }
 
 /* Adds up each group of a stage, and closes the gaps. Returns how many sums are left. */
-static inline int fold(const Tile *tile, Stage stage, Row *sums, int count) {
+INLINED int fold(const Tile *tile, Stage stage, Row *sums, int count) {
     int left = 0, span = stage.size * stage.stride;
     for (int start = 0; start < count; start += span)
         for (int first = start; first < MIN(start + stage.stride, count); first++) {
@@ -202,7 +202,7 @@ static inline int fold(const Tile *tile, Stage stage, Row *sums, int count) {
     return left;
 }
 
-static inline void sum_slice(const Tile *tile, const Order *order, Slice slice, Row *seed, Row *total) {
+INLINED void sum_slice(const Tile *tile, const Order *order, Slice slice, Row *seed, Row *total) {
     int count = order->sharers;
     if (!tile->has_shares) sum_shares(tile, order, slice, seed, tile->shares);
     Row *sums = SHARE(tile->shares, count);
@@ -220,7 +220,7 @@ static inline void sum_slice(const Tile *tile, const Order *order, Slice slice, 
     for (int i = 0; i < count; i++) add(tile, total, SHARE(sums, i));
 }
 
-static inline bool are_moderate(const Tile *tile, Row *sums) {
+INLINED bool are_moderate(const Tile *tile, Row *sums) {
     bool moderate = true;
     for (int r = 0; r < tile->rows; r++)
         for (int l = 0; l < LANES; l++) moderate &= sums[r][l] == 0 || abs(exponent_of(sums[r][l], -126)) <= MODERATE;
@@ -228,7 +228,7 @@ static inline bool are_moderate(const Tile *tile, Row *sums) {
 }
 
 /* Adds `gain` times each slice to `total`. The last rounding of the running total is left to the epilogue. */
-static inline void sum_slices(const Tile *tile, const Order *order, Row *gain, Row *total) {
+INLINED void sum_slices(const Tile *tile, const Order *order, Row *gain, Row *total) {
     for (int64_t i = 0; i < order->slices; i++) {
         Sums sums;
         sum_slice(tile, order, slice_of(order, tile->depth.k, i), order->seeded && i == 0 ? total : NULL, sums);

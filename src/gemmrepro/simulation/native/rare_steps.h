@@ -11,26 +11,26 @@
 /* A block that is short is filled with zeros. An exponent is the sum of the factors' exponents. */
 typedef struct { double values[MOST_PRODUCTS][LANES]; int32_t exponents[MOST_PRODUCTS][LANES]; } Products;
 
-static inline int32_t exponent_of_double(double x) { return (int32_t)(double_bits(x) >> 52 & 0x7ff) - 1023; }
+INLINED int32_t exponent_of_double(double x) { return (int32_t)(double_bits(x) >> 52 & 0x7ff) - 1023; }
 
 /* To a multiple of 2^unit. */
-static inline double cut_at(double x, int32_t unit) { return trunc(x * power_of_two(-unit)) * power_of_two(unit); }
-static inline double floor_at(double x, int32_t unit) { return floor(x * power_of_two(-unit)) * power_of_two(unit); }
+INLINED double cut_at(double x, int32_t unit) { return trunc(x * power_of_two(-unit)) * power_of_two(unit); }
+INLINED double floor_at(double x, int32_t unit) { return floor(x * power_of_two(-unit)) * power_of_two(unit); }
 
-static inline float flush(float x) { return fabs(x) < FLT_MIN ? copysign(0.0f, x) : x; }
+INLINED float flush(float x) { return fabs(x) < FLT_MIN ? copysign(0.0f, x) : x; }
 
 /* Far below any product, and still within the range of `power_of_two`. */
 #define NO_TOP (-500)
 
 /* Cuts every `stride`th product from `first` on to the largest exponent among them and `top`, and adds them exactly. */
-static inline void cut_and_sum(const Products *products, int first, int stride, int count, int32_t fraction,
-                               int32_t *restrict top, double *restrict sums) {
+INLINED void cut_and_sum(const Products *products, int first, int stride, int count, int32_t fraction,
+                         int32_t *restrict top, double *restrict sums) {
     for (int i = first; i < count; i += stride) EACH(l) top[l] = MAX(top[l], products->exponents[i][l]);
     EACH(l) sums[l] = 0;
     for (int i = first; i < count; i += stride) EACH(l) sums[l] += cut_at(products->values[i][l], top[l] - fraction);
 }
 
-static inline void cut_step(Step step, const Products *products, int count, real *restrict sums) {
+INLINED void cut_step(Step step, const Products *products, int count, real *restrict sums) {
     int32_t top[LANES];
     double dot[LANES];
     EACH(l) top[l] = MAX(exponent_of(sums[l], -126), step.floor);
@@ -39,7 +39,7 @@ static inline void cut_step(Step step, const Products *products, int count, real
 }
 
 /* What `x + y` lost when it was rounded to `sum` (Knuth's TwoSum). */
-static inline double lost_in(double sum, double x, double y) {
+INLINED double lost_in(double sum, double x, double y) {
     double y_taken = sum - x;
     return (x - (sum - y_taken)) + (y - y_taken);
 }
@@ -66,7 +66,7 @@ static double sum_to_odd(const Products *products, int count, int lane, double s
     return total;
 }
 
-static inline void exact_step(Step step, const Products *products, real *restrict sums) {
+INLINED void exact_step(Step step, const Products *products, real *restrict sums) {
     double total[LANES], lost[LANES] = {0};
     EACH(l) total[l] = sums[l];
     for (int i = 0; i < step.block; i++)
@@ -80,7 +80,7 @@ static inline void exact_step(Step step, const Products *products, real *restric
 }
 
 /* feeding.py has already flushed the inputs. */
-static inline void pairs_step(const Products *products, real *restrict sums) {
+INLINED void pairs_step(const Products *products, real *restrict sums) {
     const double(*p)[LANES] = products->values;
     EACH(l) {
         float first = flush(flush(p[0][l]) + flush(p[1][l])), second = flush(flush(p[2][l]) + flush(p[3][l]));
@@ -91,7 +91,7 @@ static inline void pairs_step(const Products *products, real *restrict sums) {
 /* Fraction bits that CDNA3's last adder keeps, before it rounds to fp32. */
 #define ADDER_FRACTION 31
 
-static inline void cut_then_round_step(Step step, Products *products, real *restrict sums) {
+INLINED void cut_then_round_step(Step step, Products *products, real *restrict sums) {
     bool apart = step.method == CUT_APART_THEN_ROUND;
     int32_t top[LANES], odd_top[LANES];
     double dot[LANES], odd[LANES];
@@ -114,8 +114,8 @@ static inline void cut_then_round_step(Step step, Products *products, real *rest
 }
 
 /* Each product takes its block's scales, and their exponents. */
-static inline void scale_products(Factor a, Factor b, bool paired, int64_t start, int count, int64_t scale_block,
-                                  Products *products) {
+INLINED void scale_products(Factor a, Factor b, bool paired, int64_t start, int count, int64_t scale_block,
+                            Products *products) {
     for (int i = 0; i < count; i++) {
         int64_t block = (start + i) / scale_block;
         EACH(l) {
@@ -127,8 +127,8 @@ static inline void scale_products(Factor a, Factor b, bool paired, int64_t start
 }
 
 /* Each group of products becomes one term, whose exponent is that of its scales alone. Returns how many there are. */
-static inline int scale_groups(Factor a, Factor b, bool paired, int64_t start, int count, int64_t scale_block,
-                               Products *products) {
+INLINED int scale_groups(Factor a, Factor b, bool paired, int64_t start, int count, int64_t scale_block,
+                         Products *products) {
     int groups = (count + FP4_GROUP - 1) / FP4_GROUP;
     for (int group = 0; group < groups; group++) {
         int64_t block = (start + group * FP4_GROUP) / scale_block;

@@ -37,8 +37,8 @@ static Factor nth(Factor factor, int64_t number, Depth depth) {
 }
 
 /* Interleaves `width` lines from `first` on, of which only `count` exist. */
-static inline void interleave(Lines lines, int64_t batch, int64_t first, int64_t count, int64_t width, int64_t length,
-                              real *packed) {
+INLINED void interleave(Lines lines, int64_t batch, int64_t first, int64_t count, int64_t width, int64_t length,
+                        real *packed) {
     const real *data = lines.data + batch * lines.batch_stride + first * lines.line_stride;
     for (int64_t start = 0; start < length; start += 64)
         for (int l = 0; l < width; l++)
@@ -128,7 +128,9 @@ int try_orders(const Order *orders, int64_t count, Operand a, Operand b, int64_t
     return allocated;
 }
 
-/* NumPy has no fused multiply-add. */
-VECTORISED void fuse(const real *x, const real *y, int64_t count, real *total) {
+VECTORISED static void fuse_each(const real *x, const real *y, int64_t count, real *total) {
     for (int64_t i = 0; i < count; i++) total[i] = fma(x[i], y[i], total[i]);
 }
+
+/* NumPy has no fused multiply-add. Older releases of clang export a function that has clones under another name. */
+void fuse(const real *x, const real *y, int64_t count, real *total) { fuse_each(x, y, count, total); }

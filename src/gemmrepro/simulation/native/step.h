@@ -15,14 +15,22 @@
 #define MIN(x, y) ((x) < (y) ? (x) : (y))
 #define MAX(x, y) ((x) > (y) ? (x) : (y))
 
-/* One library serves every x86-64 CPU: the loader picks the widest version that the machine can run. */
+/* One library serves every x86-64 CPU: the loader picks the widest version of a VECTORISED function that the machine
+   can run. APART is the same for a function that is compiled once, and not into each of its callers. */
+#if defined(__x86_64__) && defined(__GLIBC__) && __clang_major__ >= 14
+/* Older releases of clang know no `arch=x86-64-v3`, and none lets a function with clones have the other attributes. */
+#define VECTORISED __attribute__((target_clones("avx512vl", "fma", "default")))
+#define APART VECTORISED
+#else
 #if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
 #define VECTORISED __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #else
 #define VECTORISED __attribute__((flatten))
 #endif
-/* The same for a function that is compiled once, and not into each of its callers. */
 #define APART VECTORISED __attribute__((noinline))
+#endif
+/* A helper gets a version's instructions only by being inlined into it, and clang's `flatten` goes one call deep. */
+#define INLINED static inline __attribute__((always_inline))
 
 /* So low that a zero never sets a block's exponent, whatever it is multiplied by. */
 #define ZERO_EXPONENT (-1000)
@@ -43,20 +51,20 @@ typedef struct { int32_t block, fraction, kept, floor, method; Format accumulato
  * With a width under LANES, the spare lanes read on into the next k's values, and their results are thrown away. */
 typedef struct { real *values, *scales; int32_t *exponents; int64_t width; int32_t least_scale; } Factor;
 
-static inline uint32_t float_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
-static inline float bits_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
-static inline uint64_t double_bits(double x) { uint64_t bits; memcpy(&bits, &x, 8); return bits; }
-static inline double bits_double(uint64_t bits) { double x; memcpy(&x, &bits, 8); return x; }
-static inline double power_of_two(int32_t exponent) { return bits_double((uint64_t)(exponent + 1023) << 52); }
+INLINED uint32_t float_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
+INLINED float bits_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
+INLINED uint64_t double_bits(double x) { uint64_t bits; memcpy(&bits, &x, 8); return bits; }
+INLINED double bits_double(uint64_t bits) { double x; memcpy(&x, &bits, 8); return x; }
+INLINED double power_of_two(int32_t exponent) { return bits_double((uint64_t)(exponent + 1023) << 52); }
 
 /* A subnormal counts with its format's least exponent. */
-static inline int32_t exponent_of(float x, int32_t least) {
+INLINED int32_t exponent_of(float x, int32_t least) {
     int32_t exponent = (int32_t)(float_bits(x) >> 23 & 0xff) - 127;
     return x == 0 ? ZERO_EXPONENT : MAX(exponent, least);
 }
 
 /* Adding a number whose ulp is the format's makes the hardware round to nearest even. */
-static inline double round_nearest(double x, Format format) {
+INLINED double round_nearest(double x, Format format) {
     int32_t exponent = (int32_t)(double_bits(x) >> 52 & 0x7ff) - 1023;
     exponent = MIN(MAX(exponent, format.least), format.greatest + 1);
     double shifter = 1.5 * power_of_two(exponent + 52 - format.fraction);
@@ -64,9 +72,9 @@ static inline double round_nearest(double x, Format format) {
     return copysign(fabs(rounded) >= power_of_two(format.greatest + 1) ? (double)INFINITY : rounded, x);
 }
 
-static inline double cut_to(double x, int32_t kept) { return bits_double(double_bits(x) & ~(uint64_t)0 << (52 - kept)); }
+INLINED double cut_to(double x, int32_t kept) { return bits_double(double_bits(x) & ~(uint64_t)0 << (52 - kept)); }
 
-static inline float round_toward_zero(double x, int32_t kept) {
+INLINED float round_toward_zero(double x, int32_t kept) {
     double cut = cut_to(x, kept);
     float result = (float)cut;
     /* Only a subnormal can have been rounded up. It keeps no more places than the least normal number does. */
@@ -74,7 +82,7 @@ static inline float round_toward_zero(double x, int32_t kept) {
     return bits_float((float_bits(result) - rounded_up) & ~(uint32_t)0 << (23 - kept));
 }
 
-static inline void narrow(real *restrict sums, Format format) {
+INLINED void narrow(real *restrict sums, Format format) {
     if (format.fraction) EACH(l) sums[l] = round_nearest(sums[l], format);
 }
 
@@ -82,8 +90,8 @@ static inline void narrow(real *restrict sums, Format format) {
 #define A(field, k, lane) (paired ? a.field[(k) * a.width + (lane)] : a.field[k])
 #define B(field, k, lane) b.field[(k) * b.width + (lane)]
 
-static inline void fma_chain(Step step, Factor a, Factor b, bool paired, int64_t start, int64_t end,
-                             real *restrict sums) {
+INLINED void fma_chain(Step step, Factor a, Factor b, bool paired, int64_t start, int64_t end,
+                       real *restrict sums) {
     if (step.products.fraction)
         for (int64_t k = start; k < end; k++) {
             EACH(l) sums[l] += (real)round_nearest((double)A(values, k, l) * B(values, k, l), step.products);
@@ -98,8 +106,8 @@ static inline void fma_chain(Step step, Factor a, Factor b, bool paired, int64_t
 }
 
 /* The exponent that a block is aligned to: the largest among its products and the accumulator. */
-static inline void find_top(Step step, Factor a, Factor b, bool paired, int64_t start, int64_t count,
-                            const real *sums, int32_t *restrict top) {
+INLINED void find_top(Step step, Factor a, Factor b, bool paired, int64_t start, int64_t count,
+                      const real *sums, int32_t *restrict top) {
     int32_t least = step.accumulator.fraction ? step.accumulator.least : -126;
     EACH(l) top[l] = MAX(exponent_of(sums[l], least), step.floor);
     for (int64_t k = start; k < start + count; k++)
@@ -107,8 +115,8 @@ static inline void find_top(Step step, Factor a, Factor b, bool paired, int64_t 
 }
 
 /* Terms are counted in units of the last bit kept, 2^(top - fraction). An infinite accumulator stays so. */
-static inline void tensor_step(Step step, Factor a, Factor b, bool paired, int64_t start, int64_t count,
-                               real *restrict sums) {
+INLINED void tensor_step(Step step, Factor a, Factor b, bool paired, int64_t start, int64_t count,
+                         real *restrict sums) {
     int32_t top[LANES];
     double scale[LANES], units[LANES];
     find_top(step, a, b, paired, start, count, sums, top);
@@ -124,8 +132,8 @@ static inline void tensor_step(Step step, Factor a, Factor b, bool paired, int64
 }
 
 /* The same, three times as fast, where the inputs are moderate and the cut products' sum fits in an int32. */
-static inline void quick_step(Step step, Factor a, Factor b, bool paired, int64_t start, int64_t count,
-                              real *restrict sums) {
+INLINED void quick_step(Step step, Factor a, Factor b, bool paired, int64_t start, int64_t count,
+                        real *restrict sums) {
     int32_t top[LANES], products[LANES] = {0};
     float scale[LANES], unit[LANES];
     step.floor = MAX(step.floor, -3 * MODERATE);
