@@ -82,7 +82,7 @@ BUILT_IN_ZERO = {"problem": {"dtype": "bf16", "b_dtype": "uint4", "zero_b": 8, "
 def test_a_search_has_the_cases_whole_operation(name):
     loaded = load_case(Path(write_case(name)))
     (target,) = targets_of(loaded, {})
-    wanted, searched = loaded.series[0].problem, target.problem(target.plainest_call)
+    wanted, searched = loaded.series[0].problem, target.smallest_problem
     assert (searched.parts(), searched.extras, searched.shared_b) == (wanted.parts(), wanted.extras, wanted.shared_b)
     assert (searched.settings(), searched.format_of("b")) == (wanted.settings(), wanted.format_of("b"))
 

@@ -6,6 +6,7 @@ import pytest
 from commandline import gemmrepro
 
 from gemmrepro.cases.case import load_case
+from gemmrepro.operation.files import load_tensor
 
 KERNELS = str(Path(__file__).with_name("kernels.py"))
 
@@ -60,9 +61,9 @@ def test_a_healthy_case_is_not_shrunk():
 @pytest.mark.slow
 def test_shrinking_finds_the_failing_point_and_drops_what_is_not_needed():
     data = {"bias": {}, "a": {"stride": 1024, "offset": 8}, "b": {"layout": "column"}}
-    small = shrunk(case("loses_the_tail", data, m=8, n=16, k=[960, 1000]))
+    small = shrunk(case("loses_the_tail", data, k=[960, 1000]))
     problem = small.series[0].problem
-    assert problem.m * problem.n <= 8  # the judge may need a few elements to name k
+    assert (problem.m, problem.n) == (1, 1)
     assert (problem.k, problem.has_bias, problem.a.stride, problem.b.layout) == (65, False, None, "column")
     assert gemmrepro("run", small.path).status == 1
 
@@ -72,7 +73,8 @@ def test_shrinking_keeps_the_values_that_the_fault_needs():
     a[2, 3] = 1e6
     np.save("a.npy", a)
     small = shrunk(case("overflows", {"a": {"file": "a.npy"}}, m=8, k=64, dtype="fp32"))
-    assert np.array_equal(np.array(small.document.a.values, float), a[:3, :4]) and small.document.b.constant == 1
+    assert small.document.a.values is None  # a bundle would publish them
+    assert np.array_equal(load_tensor(Path(small.document.a.file), "a"), a[:3, :4]) and small.document.b.constant == 1
 
 
 def test_a_crash_shrinks_to_its_threshold():

@@ -6,8 +6,7 @@ import pytest
 from gemmrepro.backends.torch.limits import CALLS
 from gemmrepro.cases.case import load_case
 from gemmrepro.experiments.stock import stock_targets
-from gemmrepro.hunting.drawing import draw
-from gemmrepro.hunting.expected import expected_output
+from gemmrepro.hunting.product.oracle import expected_output
 from gemmrepro.judge.exact import exact
 from gemmrepro.testing.promises import TORCH_FP8
 
@@ -16,8 +15,8 @@ TARGETS = stock_targets()
 
 def small_calls(target, count):
     random = Random(0)
-    drawn = (target.space.settled(draw(target.space, random)) for _ in range(1000))
-    small = (call for call in drawn if call.terms < 2e6 and target.space.admits(call) and target.takes(call))
+    drawn = (target.normalised(target.draw(random)) for _ in range(1000))
+    small = (call for call in drawn if target.work(call) < 1e5 and target.admits(call))
     return [next(small) for _ in range(count)]
 
 
@@ -27,9 +26,9 @@ def test_a_search_draws_calls_that_its_one_worker_takes_and_a_case_can_say(targe
     taken = [call for call in calls if not target.backend_for(call).unsupported(target.problem(call))]
     assert len(taken) >= 2
     assert {target.backend_for(call).program(target.problem(call)).key for call in taken} == {target.program.key}
-    call = min(taken, key=lambda call: call.terms)
+    call = min(taken, key=target.work)
     np.testing.assert_array_equal(expected_output(target.operands(call)), exact(target.operands(call)))
-    case = load_case(target.save_case(tmp_path / "case.yaml", call, "values"))
+    case = load_case(target.save_case(tmp_path / "case.yaml", call, "values", needs_repeats=False))
     written, drawn = case.series[0].problem, target.problem(call)
     assert (written.without("alpha"), written.alpha) == (drawn.without("alpha"), drawn.alpha)  # a case drops a 1
     assert case.backends[""][target.name, ""] == target.backend_for(call)
@@ -45,4 +44,4 @@ def test_no_search_can_draw_a_call_that_hangs_a_hopper_gpu():
         choices = target.space.choices
         assert not (set(choices["dtype"]) & set(TORCH_FP8) and any(choices.get("c", ())))
         assert not (target.backend.backend == "cublaslt" and any(choices.get("group_ends", ())))
-        assert not (target.name == "cublaslt-int8" and any(choices["batches"]))
+        assert not (target.name == "cublaslt-int8" and "batches" in target.space.sizes)

@@ -265,9 +265,13 @@ def test_a_fault_that_was_being_shrunk_survives_a_crash(monkeypatch):
     assert "ended the search" in fault.rule
 
 
-def test_a_wrong_reference_on_the_device_accuses_nobody(monkeypatch):
-    monkeypatch.setattr("gemmrepro.hunting.reference.Reference.passes", lambda self, out: torch.tensor(False))
-    assert hunt(healthy, calls=20).faults == []
+def test_the_callers_settings_of_torch_do_not_reach_the_oracle():
+    def kernel(a, b):
+        with torch.autocast("cpu", enabled=False):
+            return healthy(a, b)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        hunt(kernel, calls=40).assert_none()
 
 
 @pytest.mark.parametrize(

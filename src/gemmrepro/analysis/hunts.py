@@ -9,7 +9,7 @@ from gemmrepro.results.hunts import Hunt, Searched, StoredFault
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RepeatOutcome:
     """Of a fault's smallest call under one toolkit."""
 
     status: Literal["fails", "right", "refused", "undecided", "not-run"]
@@ -29,7 +29,7 @@ class FaultRow:
     """Faults of one search that look alike, and that the same toolkits have. Each toolkit's hunt may have seen one."""
 
     search: str
-    outcomes: dict[str, Outcome]  # by toolkit
+    outcomes: dict[str, RepeatOutcome]  # by toolkit
     sightings: list[Sighting]
 
 
@@ -73,11 +73,11 @@ def _look(row: FaultRow) -> tuple[object, ...]:
     return row.search, fault.kind, fault.symptom, [outcome.status for outcome in row.outcomes.values()]
 
 
-def _outcome(call: Searched | None) -> Outcome:
+def _outcome(call: Searched | None) -> RepeatOutcome:
     if call is None or call.status != "searched":
-        return Outcome("not-run", reason=call.reason if call else "")
+        return RepeatOutcome("not-run", reason=call.reason if call else "")
     if call.faults:
-        return Outcome("fails", kind=call.faults[0].kind)
+        return RepeatOutcome("fails", kind=call.faults[0].kind)
     if call.refused:
-        return Outcome("refused", reason=next(iter(call.refusals), ""))
-    return Outcome("undecided" if call.gaps else "right")
+        return RepeatOutcome("refused", reason=next(iter(call.refusals), ""))
+    return RepeatOutcome("undecided" if call.gaps else "right")

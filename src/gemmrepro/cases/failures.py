@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gemmrepro.backends.torch import Torch
-from gemmrepro.cases.calls import problem_of_call
 from gemmrepro.cases.saving import Document, case_path, promise, save_product
 from gemmrepro.errors import InputError
-from gemmrepro.hunting.found import Fault
-from gemmrepro.hunting.inputs import operands_of
+from gemmrepro.hunting.found import FoundFault
+from gemmrepro.hunting.product.operation import HuntedProduct
+from gemmrepro.hunting.product.problems import as_laid_out
 from gemmrepro.operation.formats import name_of
 from gemmrepro.operation.operands import spell_shape
 from gemmrepro.operation.tensor_problem import problem_of, storage_of
@@ -59,16 +59,12 @@ def save_failure(
 
 
 def save_fault(
-    folder: Path,
-    fault: Fault,
-    function: Callable[..., Any],
-    arguments: dict[str, Any],
-    device: str,
-    allow: Collection[str] | None,
+    folder: Path, fault: FoundFault, product: HuntedProduct, function: Callable[..., Any], device: str
 ) -> Path:
-    """The smallest call of a fault that `gemmrepro.hunt` found. `arguments` are the function's further keywords."""
-    call, operands = fault.smallest, operands_of(fault.smallest)
-    problem = problem_of_call(call, operands)
+    """The smallest call of a fault that `gemmrepro.hunt` found."""
+    call = fault.smallest
+    problem, operands, allow = as_laid_out(call, product.problem(call)), product.operands(call), product.allowed(call)
+    arguments = {name: call[name] for name in product.space.options}
     outputs = {}
     if fault.output is not None:
         outputs["saved"] = fault.output
@@ -76,11 +72,12 @@ def save_fault(
     name, implementations = "saved", {}
     if code := _implementation(function, "torch", device, folder):
         name = function.__name__.strip("_")[:64]
-        implementations[name] = code | ({"arguments": arguments} if arguments else {}) | promise(allow)
+        code |= {"guard_allocations": True} | ({"arguments": arguments} if arguments else {})
+        implementations[name] = code | promise(allow)
     elif not outputs:
         raise InputError("that call gave no output to save, and the kernel is no function that a case can import")
-    title = f"{name if code else 'A product'} fails at {spell_shape(call.shape)}"
-    fields = fault_fields(name, fault.kind)
+    title = f"{name if code else 'A product'} fails at {spell_shape(fault.shape)}"
+    fields = fault_fields(name, fault.kind, needs_repeats=fault.needs_repeats)
     return save_product(case_path(folder), title, problem, operands, outputs, implementations, None, allow, fields)
 
 
@@ -94,11 +91,11 @@ def save_draft(folder: Path, draft: "CaseDraft") -> Path:
     return save_product(path, draft.title, draft.problem, draft.operands, draft.outputs, implementations, draft.subject)
 
 
-def fault_fields(implementation: str, kind: str) -> Document:
+def fault_fields(implementation: str, kind: str, *, needs_repeats: bool) -> Document:
     """What a case says of a fault of that kind."""
-    if kind in ("crash", "hang", "misshapen"):  # each gives a `failed` row
-        return {"symptom": {"of": implementation, "crash": True}}
-    return {"symptom": {"of": implementation}} | ({"repeats": _INTERMITTENT_REPEATS} if kind == "intermittent" else {})
+    gives_no_output = kind in ("raises", "crash", "hang", "misshapen")  # each gives a `failed` row
+    symptom = {"of": implementation} | ({"crash": True} if gives_no_output else {})
+    return {"symptom": symptom} | ({"repeats": _INTERMITTENT_REPEATS} if needs_repeats else {})
 
 
 def _implementation(function: Callable[..., Any], framework: str, device: str, folder: Path) -> Document | None:

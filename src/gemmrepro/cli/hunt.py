@@ -1,6 +1,7 @@
 """`gemmrepro hunt`."""
 
 import math
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +17,7 @@ from gemmrepro.experiments import hunts
 from gemmrepro.experiments.case_targets import targets_of
 from gemmrepro.experiments.side_by_side import Budget, usual_workers
 from gemmrepro.experiments.stock import stock_targets
-from gemmrepro.experiments.target import HUGE_STRIDES
+from gemmrepro.experiments.target import HUGE_STRIDES, REFUSAL_NAMES
 from gemmrepro.report.hunts import hunt_summary
 from gemmrepro.results.hunts import Hunt
 from gemmrepro.runner.machine import probe
@@ -56,6 +57,14 @@ def hunt(
     padding: Annotated[bool, typer.Option(help="Try padded strides.")] = True,
     offsets: Annotated[bool, typer.Option(help="Try views that start inside their memory.")] = True,
     huge_strides: Annotated[bool, typer.Option(help="Try strides past 2 GiB; each worker takes up to 6 GiB.")] = False,
+    refusal: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="An exception by which a function declines a call; any other is a fault. Repeat it for several.",
+            metavar="CLASS",
+            show_default=", ".join(REFUSAL_NAMES),
+        ),
+    ] = None,
 ) -> None:
     """Search a case's implementations for calls that they get wrong, and write each fault as a case."""
     if stock == (file is not None):
@@ -81,13 +90,15 @@ def hunt(
     if not chosen:
         names = ", ".join(target.name for target in targets)
         raise InputError(f"--implementation: {implementation!r} matches none of {names}")
+    if refusal:
+        chosen = [replace(target, refusals=tuple(refusal)) for target in chosen]
 
     project, folder = Project.load(), output or Path("results/hunts", name, toolkit)
     if toolkit != HOST:
         project.lock_file(toolkit)
     folder.mkdir(parents=True, exist_ok=True)  # so that a bad folder shows now, and not after the search
     budget = Budget(seconds or (math.inf if calls else _USUAL_SECONDS), workers or usual_workers(), timeout, calls)
-    found = hunts.hunt(chosen, hunts.Place(project, probe(), toolkit), budget, seed, folder)
+    found = hunts.hunt(chosen, hunts.HuntSite(project, probe(), toolkit), budget, seed, folder)
     found.write(folder / "hunt.json")
     print(hunt_summary(found, folder))
     raise typer.Exit(_status(found))

@@ -36,7 +36,7 @@ def render_hunts(output: Path, folder: Path) -> None:
     print(f"The page is {output}" if machines else f"Nothing was hunted, since there is no GPU here. {output} says so.")
 
 
-def _place(machine: str, toolkit: str) -> hunts.Place:
+def _place(machine: str, toolkit: str) -> hunts.HuntSite:
     project = Project.load()
     project.confirm(project.machine(machine))
-    return hunts.Place(project, project.machine(machine), toolkit)
+    return hunts.HuntSite(project, project.machine(machine), toolkit)

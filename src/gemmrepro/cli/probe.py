@@ -30,5 +30,6 @@ def probe(file: CaseArgument, implementation: Implementation = None, at: At = No
             details = labelled({"cause": outcome.cause, "where": places(outcome.where)})
             print(f"{subject}: {outcome.verdict}\n{details}", flush=True)
             verdicts.add(outcome.verdict)
-    found = verdicts & {"defect", "failed"}
-    raise typer.Exit(Exit.FINDING if found else Exit.FINE if "exact" in verdicts else Exit.INCONCLUSIVE)
+    if verdicts & {"defect", "failed"}:
+        raise typer.Exit(Exit.FINDING)
+    raise typer.Exit(Exit.FINE if "exact" in verdicts and "inconclusive" not in verdicts else Exit.INCONCLUSIVE)

@@ -1,8 +1,8 @@
-"""Shrinks a case's failing product, for as long as it keeps failing in the same way."""
+"""Shrinks a case's failing product with the hunt's shrinker and oracle, for as long as it fails in the same way."""
 
-import re
 import time
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,28 +12,35 @@ from gemmrepro.cases.series import sources_of
 from gemmrepro.cases.source import OutOfRange, Source
 from gemmrepro.experiments.reduced import Reduced, Reductions
 from gemmrepro.experiments.subjects import Subject, Workers
-from gemmrepro.hunting.calls import Call
+from gemmrepro.hunting.calls import HuntCall
+from gemmrepro.hunting.product.oracle import assess_ordinary
 from gemmrepro.hunting.shrinking import shrink
+from gemmrepro.judge.judgement import Judgement
 from gemmrepro.runner.inputs import Tensor, Tensors
 from gemmrepro.runner.jobs import Point
-from gemmrepro.runner.judging import judged
 
 
 @dataclass(frozen=True)
-class Failure:
-    kind: str  # what a smaller product must share
+class CaseFailure:
+    kind: str  # a status of `CallResult`, or "defect", "non-finite" or "forbidden"
     cause: str
-    k: str = ""  # `tail` or `inner`, where the judge names lost or repeated terms
+    code: str = ""  # of an exception or a crash
+    # Where terms are lost or repeated. Where all terms are equal, the judge can count them but cannot say which.
+    terms: Literal["", "tail", "inner", "anywhere"] = ""
 
-    def resembles(self, first: "Failure") -> bool:
-        return self.kind == first.kind and first.k in ("", self.k)
+    @property
+    def gives_no_output(self) -> bool:
+        return self.kind in ("raises", "misshapen", "crash", "hang")
+
+    def resembles(self, first: "CaseFailure") -> bool:
+        terms_agree = first.terms in ("", self.terms) or (bool(self.terms) and "anywhere" in (first.terms, self.terms))
+        return (self.kind, self.code) == (first.kind, first.code) and terms_agree
 
 
-@dataclass(frozen=True)
-class _Failing:
-    """All that the hunt's shrinker reads of a trial."""
+class _FailingCall(NamedTuple):
+    """All that the hunt's shrinker reads of a failure."""
 
-    call: Call
+    call: HuntCall
 
 
 class Shrinker:
@@ -41,15 +48,16 @@ class Shrinker:
         self._workers, self.subject = workers, subject
         variant = case.document.variants.get(subject.series.variant, Variant())
         sources = sources_of(case.document, variant)
-        as_is = subject.job.resize or any(x.kind in ("file", "values") for x in subject.series.recipes.values())
+        has_own_values = any(recipe.kind in ("file", "values") for recipe in subject.series.recipes.values())
+        can_be_drawn_again = not has_own_values and not subject.job.resize
         fields = set(Source.model_fields)
         data = {
-            name: None if as_is else x.model_dump(mode="json", include=fields, exclude_defaults=True)
-            for name, x in sources.items()
+            name: source.model_dump(mode="json", include=fields, exclude_defaults=True) if can_be_drawn_again else None
+            for name, source in sources.items()
         }
         self.start = Reduced(subject.problem, data, subject.point.axes.get("sparsity", 0))
         self._original = workers.inputs.of(subject.series, subject.point, subject.job)
-        self.obstacle = ""
+        self.obstacle = ""  # why the last product that did not fail may not be right either
 
     def tensors(self, reduced: Reduced) -> Tensors:
         problem = reduced.problem
@@ -67,47 +75,54 @@ class Shrinker:
             tensors[name] = Tensor.of(np.asarray(whole[corner]).reshape(shape))
         return tensors
 
-    def failure(self, reduced: Reduced) -> Failure | None:
+    def failure(self, reduced: Reduced) -> CaseFailure | None:
         """A crash, a write outside the output, a defect or a forbidden narrow step, in any repeat."""
         try:
-            tensors, allowed = self.tensors(reduced), self.subject.job.allowed
+            tensors = self.tensors(reduced)
         except OutOfRange:  # the plainer values do not suit a format
             return None
         for _ in range(self._workers.repeats):
-            reply, out = self._workers.run(self.subject, reduced.problem, tensors)
-            if reply["status"] == "failed":
-                return Failure("crash: " + re.sub(r"\d+", "", reply["reason"])[:60], reply["reason"])
-            if out is None:
-                self.obstacle = reply.get("reason", "")
+            result = self._workers.run(self.subject, reduced.problem, tensors)
+            if result.status == "refused":
+                self.obstacle = result.message
                 return None
-            if reply.get("guard_bytes"):
-                return Failure("guard", f"It wrote {reply['guard_bytes']} bytes outside its output.")
-            found = judged(tensors.operands(), out, allowed, search=False)
-            if found.verdict != "rounding":
-                found = judged(tensors.operands(), out, allowed)  # the verdict that the written case will get
-            if found.verdict == "defect":
-                ks = found.where.get("k")
-                place = "" if not ks else "tail" if ks[-1][1] == reduced.problem.k - 1 else "inner"
-                return Failure("non-finite" if found.errors.non_finite else "defect", found.cause, place)
-            if found.permitted_by(self.subject.job.permitted) is False:
-                return Failure("forbidden", found.cause)
+            if result.status != "ran" or result.output is None:
+                return CaseFailure(result.status, result.message, result.code)
+            operands, allow = tensors.operands(), self.subject.job.permitted
+            assessment = assess_ordinary(operands, result.output, allow)
+            if assessment.decision == "fail":  # the written case will get the judge's whole attention
+                assessment = assess_ordinary(operands, result.output, allow, explain=True)
+            if assessment.decision == "fail" and assessment.judgement:
+                return _failure_of(assessment.judgement, reduced.problem.k)
+            if assessment.decision == "undecided":
+                self.obstacle = f"inconclusive: {assessment.cause}"
         return None
 
-    def shrink(self, first: Failure, seconds: float) -> tuple[Reduced, Failure, bool]:
+    def shrink(self, first: CaseFailure, seconds: float) -> tuple[Reduced, CaseFailure, bool]:
         """The smallest found, how it fails, and whether every step had been tried when time ran out."""
         reductions, deadline = Reductions(self.start), time.monotonic() + seconds
-        failures: dict[str, Failure | None] = {repr(self.start): first}  # several calls can give one product
+        failures: dict[str, CaseFailure | None] = {repr(self.start): first}  # several calls can give one product
 
-        def attempt(call: Call) -> _Failing | None:
+        def attempt(call: HuntCall) -> _FailingCall | None:
             reduced = reductions.apply(call)
             if repr(reduced) not in failures and time.monotonic() < deadline:
                 failures[repr(reduced)] = self.failure(reduced)
             failure = failures.get(repr(reduced))
-            return _Failing(call) if failure and failure.resembles(first) else None
+            return _FailingCall(call) if failure and failure.resembles(first) else None
 
         space = reductions.space
         # Rows and columns go first, since they make every later trial cheap.
         lines_only = replace(space, sizes=space.sizes | {"k": space.sizes["k"][-1:]}, choices={})
-        smallest = shrink(space, shrink(lines_only, _Failing(reductions.unreduced), attempt), attempt)
-        reduced = reductions.apply(smallest.call)
+        narrow = shrink(lines_only, _FailingCall(reductions.unreduced), attempt)
+        reduced = reductions.apply(shrink(space, narrow, attempt).call)
         return reduced, failures.get(repr(reduced)) or first, time.monotonic() < deadline
+
+
+def _failure_of(judgement: Judgement, k: int) -> CaseFailure:
+    if judgement.verdict != "defect":
+        return CaseFailure("forbidden", judgement.cause)
+    failure = CaseFailure("non-finite" if judgement.errors.non_finite else "defect", judgement.cause)
+    if spans := judgement.where.get("k"):
+        return replace(failure, terms="tail" if spans[-1][1] == k - 1 else "inner")
+    has_equal_terms = any(reason.code == "equal-terms" for reason in judgement.reasons)
+    return replace(failure, terms="anywhere") if has_equal_terms else failure

@@ -6,13 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from gemmrepro.backends import Backend
+from gemmrepro.backends.python import Python
 from gemmrepro.cases.case import Case
 from gemmrepro.errors import InputError
 from gemmrepro.experiments.target import Target
+from gemmrepro.hunting.product.inputs import middle_of
+from gemmrepro.hunting.product.operation import keeps_the_inputs_range
+from gemmrepro.hunting.space import multiples
+from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.operands import SIDES
 from gemmrepro.operation.problem import Problem
 
-_BATCHES = [1, 2, 3, 5]  # never none, since the kernel may count on that dimension
 _PERCENT_ZEROS = (0, 50, 90, 99, 100)
 _OTHER_LAYOUT = {"row": "column", "column": "row"}
 
@@ -29,7 +33,7 @@ def targets_of(case: Case, limits: Mapping[str, Any]) -> list[Target]:
     for name, backend in runnable.items():
         try:
             target = _target(name, backend.model_copy(update={"m": None, "n": None}), problem, limits)
-            if lacking := problem.parts() - target.problem(target.plainest_call).parts():
+            if lacking := problem.parts() - target.smallest_problem.parts():
                 raise InputError(f"the search does not cover {' or '.join(sorted(lacking))}")
         except InputError as error:
             raise InputError(f"{case.path}: cannot be hunted: {error}") from None
@@ -38,7 +42,10 @@ def targets_of(case: Case, limits: Mapping[str, Any]) -> list[Target]:
 
 
 def _target(name: str, backend: Backend, problem: Problem, limits: Mapping[str, Any]) -> Target:
+    if isinstance(backend, Python) and backend.framework == "torch":
+        backend = backend.model_copy(update={"guard_allocations": True})
     keywords = _operation(problem) | dict(limits)
+    keywords["large_values"] = keeps_the_inputs_range(backend.permitted(problem))
     for side in SIDES:
         storage = problem.storage_of(side)
         flipped: dict[str, Any] = {side: replace(storage, layout=_OTHER_LAYOUT[storage.layout])}  # type: ignore[arg-type]
@@ -46,20 +53,18 @@ def _target(name: str, backend: Backend, problem: Problem, limits: Mapping[str, 
         is_fixed = has_own_program or limits.get("layouts") is False
         keywords[f"layout_{side}"] = [storage.layout] if is_fixed else [storage.layout, flipped[side].layout]
     if problem.two_of_four:
-        keywords.setdefault("k", _multiples_for_k(4, keywords))
+        keywords.setdefault("k", multiples(math.lcm(4, keywords.get("multiple_of", 1))))
         if keywords["k"][0] % 4 or (len(keywords["k"]) > 1 and keywords["k"].step % 4):
             raise InputError("2:4 sparsity needs every k to be a multiple of 4")
 
     formats = {operand: extra.dtype for operand, extra in problem.extras.items()}
-    zero_points: dict[str, float] = {}
-    for side in (side for side in SIDES if f"zero_{side}" in problem.numbers):
-        zero = zero_points[side] = problem.numbers[f"zero_{side}"]
-        # The kernel may take only its usual zero point, such as 8. So signed numbers are drawn, and moved up by it.
-        formats[side] = problem.format_of(side)
-        keywords["dtype" if side == "a" else "dtype_b"] = formats[side].removeprefix("u")
-        if zero != _middle(formats[side]):
-            raise InputError(f"as one number, the search takes only `zero_{side}: {_middle(formats[side])}`")
-    return Target(name, backend, keywords, backend.hunted_options(), formats, zero_points, problem.shared_b)
+    # The kernel may take only its usual zero point, such as 8, so the search keeps that number.
+    zero_points = {key: value for key, value in problem.numbers.items() if key in ("zero_a", "zero_b")}
+    for name_of_zero, zero in zero_points.items():
+        if zero != (middle := middle_of(FORMATS[problem.format_of(name_of_zero[-1])])):
+            raise InputError(f"as one number, the search takes only `{name_of_zero}: {middle}`")
+    options = backend.hunted_options()
+    return Target(name, backend, keywords, options, formats=formats, zero_points=zero_points, shared_b=problem.shared_b)
 
 
 def _operation(problem: Problem) -> dict[str, Any]:
@@ -69,16 +74,7 @@ def _operation(problem: Problem) -> dict[str, Any]:
     keywords |= {name: True for name in ("alpha", "beta", "scale_out") if name in problem.numbers}
     keywords |= {name: "tensor" for name in ("scale_a", "scale_b") if name in problem.numbers}
     if problem.batch is not None:
-        keywords["batches"] = _BATCHES
+        keywords["batches"] = multiples(1)  # never none, since the kernel may count on that dimension
     if problem.two_of_four:
         keywords["sparsity"] = "2:4"
     return keywords
-
-
-def _multiples_for_k(least: int, keywords: Mapping[str, Any]) -> range:
-    step = math.lcm(least, keywords.get("multiple_of", 1))
-    return range(step, 65537, step)
-
-
-def _middle(format: str) -> int:
-    return {"uint4": 8, "uint8": 128}.get(format, 0)

@@ -9,11 +9,12 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from gemmrepro.errors import InputError
 from gemmrepro.experiments.side_by_side import Budget, Task, run_tasks
 from gemmrepro.experiments.target import Target
-from gemmrepro.hunting.calls import Call
+from gemmrepro.hunting.calls import HuntCall
 from gemmrepro.results.hunts import Hunt, Searched, StoredFault
 from gemmrepro.runner.launch import Launch, Unavailable
 from gemmrepro.runner.machine import Machine
@@ -24,7 +25,7 @@ TIMEOUT = 20.0  # seconds after which a call counts as hung, unless the user say
 
 
 @dataclass(frozen=True)
-class Place:
+class HuntSite:
     project: Project
     machine: Machine | None
     toolkit: str
@@ -35,9 +36,9 @@ class Place:
         return {target.name: found.get(target.program.key) or _never_runs(target) for target in targets}
 
 
-def hunt(targets: Sequence[Target], place: Place, budget: Budget, seed: int, folder: Path) -> Hunt:
+def hunt(targets: Sequence[Target], site: HuntSite, budget: Budget, seed: int, folder: Path) -> Hunt:
     """Where there are fewer targets than workers, each is searched with several seeds. The cases go into `folder`."""
-    launches, started = place.launches(targets), time.monotonic()
+    launches, started = site.launches(targets), time.monotonic()
     ready = {target.name: launch for target in targets if isinstance(launch := launches[target.name], Launch)}
     copies = max(1, budget.workers // max(1, len(ready)))
     seeds = range(seed * copies, (seed + 1) * copies)
@@ -50,10 +51,10 @@ def hunt(targets: Sequence[Target], place: Place, budget: Budget, seed: int, fol
         merged = _merged([each for each in done if each.name == target.name])
         faults = [_with_case(target, fault, number, folder) for number, fault in enumerate(merged.faults, 1)]
         searches.append(merged.model_copy(update={"faults": faults}))
-    return _record(place, budget, seed, started, searches)
+    return _record(site, budget, seed, started, searches)
 
 
-def repeat(targets: Sequence[Target], hunts: Sequence[Hunt], place: Place, workers: int) -> Hunt:
+def repeat(targets: Sequence[Target], hunts: Sequence[Hunt], site: HuntSite, workers: int) -> Hunt:
     """Makes the smallest call of every fault in these hunts again, to show whether this toolkit has it.
 
     A call gets the project's whole `timeout` here, so that one which was only slow does not count as hung.
@@ -65,22 +66,22 @@ def repeat(targets: Sequence[Target], hunts: Sequence[Hunt], place: Place, worke
         for searched in each.searches
         for fault in searched.faults
     }
-    launches, started = place.launches([target for target, _ in wanted.values()]), time.monotonic()
+    launches, started = site.launches([target for target, _ in wanted.values()]), time.monotonic()
     tasks, outcomes = {}, {}
     for fault, (target, call) in sorted(wanted.items(), key=lambda item: item[1][0].name):
         if isinstance(launch := launches[target.name], Launch):
-            tasks[fault] = Task(target, launch, seed=0, only=Call.of(target.space.plainest | call))
+            tasks[fault] = Task(target, launch, seed=0, only=target.space.smallest_call.having(**call))
         else:
             outcomes[fault] = Searched(name=target.name, status="not-run", reason=launch.reason)
-    budget = Budget(math.inf, workers, place.project.config.timeout)
+    budget = Budget(math.inf, workers, site.project.config.timeout)
     outcomes |= dict(zip(tasks, run_tasks(list(tasks.values()), budget), strict=True))
     repeats = [outcomes[fault].model_copy(update={"repeats": fault}) for fault in wanted]
-    return _record(place, budget, 0, started, repeats)
+    return _record(site, budget, 0, started, repeats)
 
 
 def _never_runs(target: Target) -> Unavailable:
     """A backend has no program for an operation that it takes at no size."""
-    return Unavailable("unsupported", target.backend.unsupported(target.problem(target.plainest_call)) or "")
+    return Unavailable("unsupported", target.backend.unsupported(target.smallest_problem) or "")
 
 
 def _merged(copies: list[Searched]) -> Searched:
@@ -94,31 +95,29 @@ def _merged(copies: list[Searched]) -> Searched:
         for key in dict.fromkeys((fault.kind, fault.symptom) for fault in copy.faults):
             alike = [fault for fault in copy.faults if (fault.kind, fault.symptom) == key]
             by_symptom[key] = max(by_symptom.get(key, []), alike, key=len)
-    totals = {name: sum(getattr(each, name) for each in copies) for name in ("calls", "refused", "undecided")}
-    refusals = sum((Counter(each.refusals) for each in copies), Counter[str]())
-    return (broken or searched)[0].model_copy(
-        update=totals
-        | {
-            "refusals": dict(refusals.most_common()),
-            "gaps": max((each.gaps for each in copies), key=len),
-            "faults": [fault for alike in by_symptom.values() for fault in alike],
-        }
-    )
+    merged: dict[str, Any] = {"faults": [fault for alike in by_symptom.values() for fault in alike]}
+    merged |= {name: sum(getattr(each, name) for each in copies) for name in ("calls", "refused", "undecided")}
+    merged["refusals"] = dict(sum((Counter(each.refusals) for each in copies), Counter[str]()).most_common())
+    merged["gaps"] = max((each.gaps for each in copies), key=len)
+    merged["left_out"] = min((each.left_out for each in searched), key=len)
+    merged["largest"] = {axis: max(each.largest[axis] for each in searched) for axis in searched[0].largest}
+    return (broken or searched)[0].model_copy(update=merged)
 
 
 def _with_case(target: Target, fault: StoredFault, number: int, folder: Path) -> StoredFault:
     name, case = f"{target.name}-{number}", ""
     with suppress(InputError):  # the call is past a case's limits
-        path = target.save_case(folder / "cases" / f"{name}.yaml", Call.of(fault.call), fault.kind)
+        wanted, call = folder / "cases" / f"{name}.yaml", HuntCall.of(fault.call)
+        path = target.save_case(wanted, call, fault.kind, needs_repeats=fault.needs_repeats)
         case = os.path.relpath(path, folder)
     return fault.model_copy(update={"name": name, "case": case})
 
 
-def _record(place: Place, budget: Budget, seed: int, started: float, searches: list[Searched]) -> Hunt:
+def _record(site: HuntSite, budget: Budget, seed: int, started: float, searches: list[Searched]) -> Hunt:
     return Hunt(
         date=datetime.now(UTC).isoformat(timespec="seconds"),
-        machine=asdict(place.machine) if place.machine else {},
-        toolkit=place.toolkit,
+        machine=asdict(site.machine) if site.machine else {},
+        toolkit=site.toolkit,
         seed=seed,
         workers=budget.workers,
         seconds=round(time.monotonic() - started, 1),

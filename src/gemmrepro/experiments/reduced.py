@@ -1,7 +1,7 @@
 """A case's product under reduction.
 
 The hunt's shrinker does the reducing. It knows only sizes, and choices whose first value is the plainest. So each way
-to make a product plainer is a choice between taking it and not, and a `Call` says which are taken.
+to make a product plainer is a choice between taking it and not, and a `HuntCall` says which are taken.
 """
 
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from gemmrepro.cases.saving import Document
-from gemmrepro.hunting.calls import Call
-from gemmrepro.hunting.space import DEFAULT_MEMORY, Space
+from gemmrepro.hunting.calls import HuntCall
+from gemmrepro.hunting.space import Sizes, Space
 from gemmrepro.operation.formats import FORMATS, is_integer
 from gemmrepro.operation.operands import OPERANDS, SIDES, Side, companions
 from gemmrepro.operation.problem import Problem
@@ -27,7 +27,7 @@ class Reduced:
         return replace(self, problem=replace(self.problem, **changes))
 
 
-Step = Callable[[Reduced], Reduced]
+Reduction = Callable[[Reduced], Reduced]
 
 
 class Reductions:
@@ -41,16 +41,16 @@ class Reductions:
             choices["batches"] = (0, *_counts(problem.batch))
         choices |= dict.fromkeys(self._steps, (True, False))
         n_step, k_step = 2 if problem.is_gated else 1, 4 if problem.two_of_four else 1
-        sizes = {
+        sizes: dict[str, Sizes] = {
             "m": range(1, problem.m + 1),
             "n": range(n_step, problem.n + 1, n_step),
             "k": range(min(k_step, problem.k), problem.k + 1, k_step),
         }
-        self.space = Space(sizes, choices, (), DEFAULT_MEMORY)
-        self.unreduced = Call(problem.m, problem.n, problem.k, {name: values[-1] for name, values in choices.items()})
+        self.space = Space(sizes, choices)
+        self.unreduced = HuntCall({name: values[-1] for name, values in (*sizes.items(), *choices.items())})
 
-    def apply(self, call: Call) -> Reduced:
-        reduced = self._start.having(m=call.m, n=call.n, k=call.k)
+    def apply(self, call: HuntCall) -> Reduced:
+        reduced = self._start.having(m=call["m"], n=call["n"], k=call["k"])
         problem = reduced.problem
         if problem.group_ends and problem.groups_cut:
             ends = problem.group_ends[: call["groups"]]  # the lines of the others are left in no group
@@ -72,7 +72,7 @@ def _counts(most: int) -> tuple[int, ...]:
     return tuple(sorted(count for count in near_powers | {most - 1, most} if 0 < count <= most))
 
 
-def _plainer_data(start: Reduced) -> dict[str, Step]:
+def _plainer_data(start: Reduced) -> dict[str, Reduction]:
     """For all that is multiplied and added: ones, small whole numbers, then anything that needs no file."""
     names = [name for name in start.data if not OPERANDS[name].is_number]
     formats = [FORMATS[start.problem.format_of(name)] for name in names]
@@ -80,7 +80,7 @@ def _plainer_data(start: Reduced) -> dict[str, Step]:
     sources: list[Document] = [{"constant": 1}, {"integers": [1, 3]}, {"integers": [lowest, 3]}]
     if any(start.data[name] is None for name in names) and not is_integer(formats[0]):
         sources.append({"uniform": [-1, 1]})
-    steps: dict[str, Step] = {f"all {source}": partial(_with_data, names, source) for source in sources}
+    steps: dict[str, Reduction] = {f"all {source}": partial(_with_data, names, source) for source in sources}
     for name, own in start.data.items():
         # Where the fault needs the values of one operand, another can still be ones. A scale may need just to vary.
         sources = [{"constant": 1}] if own is None or OPERANDS[name].is_number else []
@@ -90,10 +90,10 @@ def _plainer_data(start: Reduced) -> dict[str, Step]:
     return steps
 
 
-def _plainer_call(start: Reduced) -> dict[str, Step]:
+def _plainer_call(start: Reduced) -> dict[str, Reduction]:
     problem = start.problem
     operands = [name for name in (*problem.extras, *problem.numbers) if name != "beta"]
-    steps: dict[str, Step] = {f"no {name}": partial(_without, name) for name in operands}
+    steps: dict[str, Reduction] = {f"no {name}": partial(_without, name) for name in operands}
     if problem.activation and not problem.is_gated:
         steps["no activation"] = lambda reduced: reduced.having(activation=None)
     if start.sparsity:

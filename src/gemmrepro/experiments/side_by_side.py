@@ -3,6 +3,7 @@
 A search spends its time in Python, making inputs and checking outputs, so threads would not do.
 """
 
+import math
 import multiprocessing
 import signal
 import sys
@@ -22,9 +23,10 @@ from threadpoolctl import threadpool_limits
 from gemmrepro.errors import InputError
 from gemmrepro.experiments.in_worker import InWorker
 from gemmrepro.experiments.target import Target
-from gemmrepro.hunting.calls import Call, Result
+from gemmrepro.hunting.calls import CallResult, HuntCall
 from gemmrepro.hunting.found import Found
 from gemmrepro.hunting.search import search
+from gemmrepro.hunting.trials import SearchSettings
 from gemmrepro.machine import cores
 from gemmrepro.results.hunts import Searched, StoredFault
 from gemmrepro.runner.jobs import JobList
@@ -43,7 +45,7 @@ class Task:
     target: Target
     launch: Launch
     seed: int
-    only: Call | None = None  # the one call to make, in place of a search
+    only: HuntCall | None = None  # the one call to make, in place of a search
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def _run_share(tasks: Sequence[Task], budget: Budget, pipe: Connection) -> None:
             try:
                 pool.allow_for_loading()
                 if task.only is None and time.monotonic() < deadline:
-                    InWorker(task.target, pool)(task.target.plainest_call)  # so that all tasks share its start
+                    InWorker(task.target, pool)(task.target.space.smallest_call)  # so that all tasks share its start
                 seconds = (deadline - time.monotonic()) / (len(tasks) - place)
                 pipe.send(_searched(task, pool, replace(budget, seconds=seconds), pipe))
             except BrokenPipeError:  # the parent was killed
@@ -141,7 +143,7 @@ def _searched(task: Task, pool: WorkerPool, budget: Budget, pipe: Connection) ->
         return Searched(name=target.name, status="not-run", reason="the time ran out before its worker was ready")
     in_worker, statuses = InWorker(target, pool), Counter[str]()
 
-    def run(call: Call) -> Result:
+    def run(call: HuntCall) -> CallResult:
         nonlocal sent
         result = in_worker(call)
         statuses[result.status] += 1
@@ -151,19 +153,9 @@ def _searched(task: Task, pool: WorkerPool, budget: Budget, pipe: Connection) ->
             sent = time.monotonic()
         return result
 
-    found = search(
-        run,
-        target.space,
-        seconds=budget.seconds,
-        calls=budget.calls,
-        seed=task.seed,
-        allow=target.permitted,
-        takes=target.takes,
-        operands=target.operands,
-        survives_crashes=True,
-        compiles=target.program.kind == "python",  # only a user's function can be one that compiles as it runs
-        only=task.only,
-    )
+    compiles = target.program.kind == "python"  # only a user's function can be one that compiles as it runs
+    settings = SearchSettings(budget.seconds, budget.calls or math.inf, survives_crashes=True, compiles=compiles)
+    found = search(run, target, settings, task.seed, task.only)
     pipe.send(statuses)
     return _stored(target, found, pool.versions(target.name))
 
@@ -179,6 +171,7 @@ def _stored(target: Target, found: Found, libraries: dict[str, str]) -> Searched
             shape=fault.shape,
             call=fault.smallest.to_dict(),
             kernel=fault.kernel,
+            needs_repeats=fault.needs_repeats,
         )
         for fault in found.faults
     ]
@@ -191,6 +184,8 @@ def _stored(target: Target, found: Found, libraries: dict[str, str]) -> Searched
         seconds=round(found.seconds, 1),
         refusals=dict(found.refusals.most_common(_STORED_REFUSALS)),
         gaps=found.gaps,
+        left_out=found.left_out,
+        largest=found.largest,
         libraries=libraries,
         faults=faults,
     )

@@ -3,47 +3,53 @@
 from pathlib import Path
 
 from gemmrepro.cases.case import Case
-from gemmrepro.cases.saving import describe_backend, describe_problem, store, write_case
-from gemmrepro.experiments.case_shrinking import Failure, Shrinker
+from gemmrepro.cases.saving import Document, describe_backend, describe_problem, store, write_case
+from gemmrepro.experiments.case_shrinking import CaseFailure, Shrinker
 from gemmrepro.experiments.reduced import Reduced
+from gemmrepro.experiments.subjects import Subject
+from gemmrepro.operation.formats import Array
 
-MOST_LITERALS = 64  # elements of a tensor that are written into the case itself
+_MOST_LITERALS = 64  # elements of a tensor that are written into the case itself
+_KEPT_FIELDS = {"ticket", "assumptions", "repeats"}
 
 
-def write_small_case(path: Path, case: Case, shrinker: Shrinker, reduced: Reduced, failure: Failure) -> Path:
-    """It keeps the other implementations that can be run, and the failing one's controls."""
-    subject, tensors = shrinker.subject, shrinker.tensors(reduced)
-    arrays = {name: tensors[name].array for name, source in reduced.data.items() if source is None}
-    literal = {
-        name: {"values": x.astype(float).tolist()}
-        for name, x in arrays.items()
-        if 0 < x.size <= MOST_LITERALS and x.ndim and x.dtype.kind != "c" and abs(x.astype(float)).max() < 2**53
-    }
-    filed = {name: x for name, x in arrays.items() if name not in literal}
-    sources = (
-        {name: x or {} for name, x in reduced.data.items()}
-        | literal
-        | (store(path.parent, "inputs", filed) if filed else {})
-    )
+def write_small_case(path: Path, case: Case, shrinker: Shrinker, reduced: Reduced, failure: CaseFailure) -> Path:
+    subject = shrinker.subject
     document = {"title": f"{case.document.title[:290]}, shrunk"}
-    document |= case.document.model_dump(
-        mode="json", include={"ticket", "assumptions", "repeats"}, exclude_defaults=True
-    )
-    small = describe_problem(reduced.problem, sources)
-    if reduced.sparsity and "a" not in arrays:
-        small["problem"]["sparsity"] = reduced.sparsity
-    backends = case.backends[subject.series.variant]
-    runnable = {
-        name: x for (name, control), x in backends.items() if not control and x.backend not in ("attached", "model")
-    }
-    runnable = {subject.job.base: subject.backend} | {
-        name: x for name, x in runnable.items() if name != subject.job.base
-    }
-    small["implementations"] = {name: describe_backend(backend, path.parent) for name, backend in runnable.items()}
-    small["symptom"] = {"of": subject.job.base} | ({"crash": True} if failure.kind.startswith("crash") else {})
-    controls = {
-        control: {name: describe_backend(x, path.parent)}
-        for (name, control), x in backends.items()
-        if control and name == subject.job.base
-    }
-    return write_case(path, document | small | ({"controls": controls} if controls and not subject.job.control else {}))
+    document |= case.document.model_dump(mode="json", include=_KEPT_FIELDS, exclude_defaults=True)
+    product = describe_problem(reduced.problem, _sources(path.parent, shrinker, reduced))
+    if reduced.sparsity and reduced.data["a"] is not None:  # a corner of the first `a` has its zeros already
+        product["problem"]["sparsity"] = reduced.sparsity
+    symptom = {"of": subject.job.base} | ({"crash": True} if failure.gives_no_output else {})
+    return write_case(path, document | product | _implementations(path.parent, case, subject) | {"symptom": symptom})
+
+
+def _sources(folder: Path, shrinker: Shrinker, reduced: Reduced) -> dict[str, Document]:
+    """Values that came from a file stay in one, since a bundle publishes all that a case spells out."""
+    tensors, recipes = shrinker.tensors(reduced), shrinker.subject.series.recipes
+    sources, filed = {}, {}
+    for name, source in reduced.data.items():
+        if source is not None:
+            sources[name] = source
+        elif recipes[name].kind != "file" and _can_be_spelled_out(tensors[name].array):
+            sources[name] = {"values": tensors[name].array.astype(float).tolist()}
+        else:
+            filed[name] = tensors[name].array
+    return sources | (store(folder, "inputs", filed) if filed else {})
+
+
+def _can_be_spelled_out(array: Array) -> bool:
+    is_small = array.ndim > 0 and 0 < array.size <= _MOST_LITERALS
+    return bool(is_small and array.dtype.kind != "c" and abs(array.astype(float)).max() < 2**53)
+
+
+def _implementations(folder: Path, case: Case, subject: Subject) -> Document:
+    """The failing one first, then the others that can be run, and the failing one's controls."""
+    failing = subject.job.base
+    implementations, controls = {failing: describe_backend(subject.backend, folder)}, {}
+    for (name, control), backend in case.backends[subject.series.variant].items():
+        if not control and name != failing and backend.backend not in ("attached", "model"):
+            implementations[name] = describe_backend(backend, folder)
+        elif control and name == failing and not subject.job.control:
+            controls[control] = {name: describe_backend(backend, folder)}
+    return {"implementations": implementations} | ({"controls": controls} if controls else {})

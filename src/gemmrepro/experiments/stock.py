@@ -9,6 +9,7 @@ and no cuBLASLt search has groups. A batched int8 call of cuBLASLt 13.11 once ga
 So that search has no batches.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from gemmrepro.backends.cublas import Cublas
@@ -17,6 +18,7 @@ from gemmrepro.backends.cusparse import Cusparse
 from gemmrepro.backends.cutlass import Cutlass
 from gemmrepro.backends.torch import Torch
 from gemmrepro.experiments.target import HUGE_STRIDES, Target
+from gemmrepro.hunting.space import DEFAULT_LARGEST, multiples
 
 _EITHER = [False, True]
 _HALF = ["bf16", "fp16"]
@@ -30,14 +32,14 @@ _WORKSPACES: dict[str, Any] = {"workspace": [32 << 20, 0, 1 << 20], "dirty_works
 
 
 def _multiples(m: int = 1, n: int = 1, k: int = 1) -> dict[str, Any]:
-    return {"m": range(m, 8193, m), "n": range(n, 8193, n), "k": range(k, 65537, k)}
+    return {"m": multiples(m), "n": multiples(n), "k": multiples(k)}
 
 
 def _torch_dense() -> list[Target]:
     matmul, addmm = Torch(call="matmul"), Torch(call="addmm")
     return [
         Target("torch-mm", matmul, _WIDENING | HUGE_STRIDES, _BLAS),
-        Target("torch-bmm", matmul, _WIDENING | {"batches": [1, 2, 3, 5]}, _BLAS),
+        Target("torch-bmm", matmul, _WIDENING | {"batches": multiples(1)}, _BLAS),
         Target("torch-mm-wide", matmul, {"dtype": ["fp32", "fp64"], "batches": True}, _BLAS | {"tf32": _EITHER}),
         Target("torch-addmm", addmm, _WIDENING | _ADDED | {"batches": True}, _BLAS),
         Target("torch-addmm-bias", addmm, _WIDENING | {"bias": True, "alpha": _EITHER, "batches": True}, _BLAS),
@@ -70,7 +72,9 @@ def _torch_narrow() -> list[Target]:
         Target("torch-scaled-mm-rows", private, per_line, _FAST | {"call": ["_scaled_mm", "scaled_mm"]}),
         Target("torch-scaled-mm-blocks", public, in_blocks, {"call": ["scaled_mm", "_scaled_mm"]}),
         Target(
-            "torch-int-mm", Torch(call="_int_mm"), {"dtype": "int8"} | _multiples(n=8, k=8) | {"m": range(17, 8193)}
+            "torch-int-mm",
+            Torch(call="_int_mm"),
+            {"dtype": "int8"} | _multiples(n=8, k=8) | {"m": range(17, DEFAULT_LARGEST + 1)},
         ),
         Target(
             "torch-int8-weight",
@@ -143,4 +147,6 @@ def _cutlass() -> list[Target]:
 
 
 def stock_targets() -> list[Target]:
-    return [*_torch_dense(), *_torch_narrow(), *_sparse(), *_cublas(), *_cutlass()]
+    """Their workers share a GPU, so a call may find its memory taken. That is no fault of the library's."""
+    targets = [*_torch_dense(), *_torch_narrow(), *_sparse(), *_cublas(), *_cutlass()]
+    return [replace(target, refusals=(*target.refusals, "OutOfMemoryError")) for target in targets]

@@ -9,18 +9,18 @@ from pathlib import Path
 from gemmrepro.backends import Backend
 from gemmrepro.cases.case import Case
 from gemmrepro.errors import InputError
-from gemmrepro.operation.formats import Array
+from gemmrepro.experiments.in_worker import result_of
+from gemmrepro.hunting.calls import CallResult
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.inputs import Inputs, Tensors
 from gemmrepro.runner.jobs import Implementation, Point, Series
 from gemmrepro.runner.launch import Unavailable
 from gemmrepro.runner.machine import probe
-from gemmrepro.runner.worker import Reply
 from gemmrepro.runner.worker_pool import WorkerPool
 from gemmrepro.toolkits.launcher import prepare
 from gemmrepro.toolkits.project import Project
 
-MOST_REPEATS = 20
+_MOST_REPEATS = 20
 
 
 @dataclass(frozen=True)
@@ -56,31 +56,37 @@ def subjects(case: Case, implementation: str | None, point: str | None) -> list[
         raise InputError(
             f"{case.path}: --implementation: {implementation!r} cannot be run; allowed: {', '.join(names)}"
         )
-    found = [x for x in found if x.job.name == implementation or (implementation is None and not x.job.control)]
-    chosen = [x for x in found if set((point or "").replace(",", " ").split()) <= set(x.point.name.split())]
+    if implementation is None:
+        found = [x for x in found if not x.job.control]
+    else:
+        found = [x for x in found if x.job.name == implementation]
+    wanted_sizes = set((point or "").replace(",", " ").split())
+    chosen = [x for x in found if wanted_sizes <= set(x.point.name.split())]
     if not chosen:
         raise InputError(f"{case.path}: --at: {point!r} matches no point; the first is {found[0].point.name!r}")
-    seen = case.symptom
-    return sorted(
-        chosen, key=lambda x: (not seen.at.matches(x.series.variant, x.point.axes), x.job.name not in seen.subjects)
-    )
+
+    def distance_from_the_ticket(subject: Subject) -> tuple[bool, bool]:
+        is_at_its_point = case.symptom.at.matches(subject.series.variant, subject.point.axes)
+        return not is_at_its_point, subject.job.name not in case.symptom.subjects
+
+    return sorted(chosen, key=distance_from_the_ticket)
 
 
 class Workers:
     def __init__(self, case: Case, pool: WorkerPool, unavailable: dict[str, Unavailable]) -> None:
         self.inputs = Inputs(case.path.absolute().parent)
-        self.repeats = min(case.document.repeats, MOST_REPEATS)
+        self.repeats = min(case.document.repeats, _MOST_REPEATS)
         self.calls = 0
         self._pool, self._unavailable = pool, unavailable
 
-    def run(self, subject: Subject, problem: Problem, tensors: Tensors) -> tuple[Reply, Array | None]:
+    def run(self, subject: Subject, problem: Problem, tensors: Tensors) -> CallResult:
         if absent := self._unavailable.get(subject.job.program):
-            return {"status": "not-run", "reason": absent.reason}, None
+            return CallResult("refused", message=absent.reason, code="not-run")
         if reason := subject.backend.unsupported(problem):
-            return {"status": "unsupported", "reason": reason}, None
+            return CallResult("refused", message=reason, code="unsupported")
         self.calls += 1
         job = replace(subject.job, options=subject.job.options | subject.backend.choices(problem))
-        return self._pool.compute(job, problem, tensors, 0)
+        return result_of(*self._pool.compute(job, problem, tensors, timed=0))
 
 
 @contextmanager

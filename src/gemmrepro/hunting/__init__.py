@@ -1,1 +1,13 @@
-"""The search for calls that a kernel gets wrong. search.py leads it, and docs/hunting.md describes it."""
+"""The search for calls that a kernel gets wrong. Read it in this order.
+
+calls.py, space.py   one call, and the calls that are to be searched
+operation.py         what the search needs to know of an operation. product/ has that for a matrix product
+trials.py            makes a call, has its output decided, and keeps the record
+search.py            chooses the next call, with drawing.py, following.py and variants.py
+investigation.py     looks into a new failure, with shrinking.py
+suspects.py          the faults so far, whose rules come from quantities.py, conditions.py and rules.py
+found.py             the result, and coverage.py for what it leaves open
+api.py               `gemmrepro.hunt`, which runs in_process.py with layouts.py, guards.py and allocations.py
+
+Only product/ names the sizes and the tensors of a matrix product.
+"""

@@ -3,25 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmrepro.hunting.quantities import Quantity
 from gemmrepro.operation.formats import Array
 
 Row = Mapping[str, Any]  # a number or a text for each quantity
 Columns = Mapping[str, Array]  # the same for many calls
-
-
-class Quantity(NamedTuple):
-    """Something about a call that a rule can name."""
-
-    label: str
-    # A size is cut into tiles, and an amount is not. A product of sizes is only large or small. Of a gap or a stride,
-    # the alignment matters.
-    kind: Literal["size", "amount", "product", "gap", "stride", "category"]
-    cost: float = 0  # added to that of its conditions, so that of two that fit alike the plainer one is stated
-    phrases: Mapping[tuple[str, Any], str] = {}  # better words for some tests and values
 
 
 class _Test(NamedTuple):
@@ -51,6 +41,10 @@ class Condition:
     tile: int = 1  # the quantity is first counted in tiles of this size
     is_whole: bool = False  # every call had whole tiles
     period: int = 0  # the quantity's remainder by this is tested
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, self.other) if self.other else (self.name,)
 
     def holds(self, calls: Row | Columns) -> Any:
         x = calls[self.name]
@@ -108,12 +102,20 @@ def _all(
                 yield _equality(name, value)
         if quantity.kind == "size":
             yield from _remainders(name, value, unit=int(np.gcd.reduce(column)))
+    yield from _relations(quantities)
+
+
+def _relations(quantities: Mapping[str, Quantity]) -> Iterator[Candidate]:
+    """Between two sizes, and between a size and the number of parts that it is split into."""
     sizes = [name for name, quantity in quantities.items() if quantity.kind == "size"]
     for first, second in permutations(sizes, 2):
-        for test in (">", "<=", "=", "!=") if sizes.index(first) < sizes.index(second) else (">", "<="):
-            yield Condition(first, test, other=second), _USUAL + 1 + quantities[second].cost + (test != ">")
-    if "splits" in quantities and "k" in quantities:
-        yield Condition("k", "no-multiple", other="splits"), _USUAL - 0.1
+        is_in_order = sizes.index(first) < sizes.index(second)  # an equality is stated only one way round
+        for test in (">", "<=", "=", "!=") if is_in_order else (">", "<="):
+            cost = _USUAL + (1 if test == ">" else 2)
+            yield Condition(first, test, other=second), cost + quantities[second].cost
+    for name, quantity in quantities.items():
+        if quantity.splits_up in quantities:
+            yield Condition(quantity.splits_up, "no-multiple", other=name), _USUAL - 0.1
 
 
 def _categories(name: str, value: Any, values: list[Any], wrong_values: list[Any]) -> Iterator[Candidate]:
@@ -138,9 +140,9 @@ def _limits(name: str, anchored: list[int], column: Array, wrong: Array) -> Iter
     """An anchor was shrunk, so a lower limit is likely to lie just under it."""
     powers = {2**bits for bits in range(int(column.max()).bit_length())}
     failing = [*anchored, *np.unique(column[wrong]).tolist()]
-    seen = {max(anchored), max(failing)}
-    seen |= {int(column[column < least].max(initial=0)) for least in (min(anchored), min(failing))}
-    for limit in sorted(powers | seen):
+    upper_limits = {max(anchored), max(failing)}
+    lower_limits = {int(column[column < least].max(initial=0)) for least in (min(anchored), min(failing))}
+    for limit in sorted(powers | upper_limits | lower_limits):
         for test in (">", "<="):
             yield Condition(name, test, limit), _USUAL if limit in powers else _USUAL + 1
 

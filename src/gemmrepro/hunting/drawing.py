@@ -1,175 +1,129 @@
-"""Random calls, aimed at the places where kernels go wrong."""
+"""Random sizes and choices, aimed at the places where kernels go wrong, and calls that are made from others."""
 
 import math
+from collections.abc import Sequence
 from random import Random
 from typing import Any
 
-from gemmrepro.hunting.calls import SIZES, Call
-from gemmrepro.hunting.keywords import LARGEST_SIZE
+from gemmrepro.hunting.calls import HuntCall
+from gemmrepro.hunting.layouts import GAPS, round_up
+from gemmrepro.hunting.operation import HuntedOperation
 from gemmrepro.hunting.space import Space
-from gemmrepro.operation.operands import SIDES
 
 TILES = (8, 16, 32, 64, 128, 256)
+# A call that is made from another is given no more work than this, which takes a CPU about a tenth of a second.
+MOST_WORK = 2**22
+# Where a call has to be made lighter, its sizes stay multiples of the first of these that allows it.
+ALIGNMENTS = (128, 16, 1)
 
-_ANY = LARGEST_SIZE  # as far as the space reaches
-# The usual upper ends of m, n and k, and how often each kind of shape is drawn.
-_KINDS = {
-    (8, 8, 8): 1,  # tiny
-    (80, 80, 160): 6,
-    (300, 300, 300): 4,  # several tiles each way
-    (_ANY, 24, 48): 0.7,  # tall
-    (24, _ANY, 48): 0.7,  # wide
-    (1100, 300, 48): 0.5,  # groups of tiles
-    (300, 1100, 48): 0.5,
-    (4, 600, 1100): 0.5,  # nearly a vector, on either side
-    (600, 4, 1100): 0.5,
-    (40, 40, 2200): 2,
-    (16, 16, _ANY): 2,  # libraries split a long K when there are few tiles
-    (200, 200, 8400): 0.5,
-    (1300, 1300, 1300): 0.4,  # large problems get tiles of their own
-    (2200, 2200, 80): 0.15,  # more tiles than a GPU runs at once
-}
 # Many kernels take only multiples of some step, or have a fast path for them. This is how often each step is drawn.
 _STEPS = {1: 9, 8: 4, 16: 4, 64: 1.5, 128: 1.5}
-# How often a size does not follow the call's step. In a model, N and K are aligned and M is any number of tokens.
-_OWN_STEP_SHARES = {"m": 0.35, "n": 0.15, "k": 0.1}
-_ONE_SHARE = 0.03  # of sizes; kernels have paths of their own for vectors
-_EQUAL_SIZES_SHARE = 0.06
-# Inputs with more elements take longer to make than a call takes to run, so they are kept that much less often.
-_SMALL_INPUTS = 2**19
-_DRAWS_OF_A_SHAPE = 3
 _PLAIN_SHARE = 0.4  # of calls, in which all tensors lie as plainly as they can
-_CHANGED_SHARE = 0.35  # of the ways to lie in the other calls, and of the changes to the data
-_HUGE_SHARE = 0.05
-_LAYOUT_KINDS = ("layout", "padding", "offset")
-
-FEW_FOR_STATISTICS = 256  # elements; on ordinary data, a smaller output that passes says little
-_JUDGED_LINES = 64
-_SMALL_SHARE = 0.85
-_LONGEST_ORDINARY_K = 8400  # the judge's time grows with it
-# With one term, no sum can excuse an error. With many, a narrow accumulator shows.
-_KS_FOR_ORDINARY_DATA = ((256, 1024), (1, 1), (16, 256))
-MOST_TERMS = 2**28  # an experiment is not made larger than this
+_CHANGED_SHARE = 0.35  # of the layouts and gaps in the other calls, and of the switches that change the data
+_NEW_CHOICE_SHARE = 0.3  # of a call's neighbours; the others have a new size
+_SEVERAL_TILES = 300
+_LIGHT_WORK = MOST_WORK // 4
 
 
-def draw(space: Space, random: Random) -> Call:
-    for _ in range(_DRAWS_OF_A_SHAPE):
-        step = _step(random)
-        m, n, k = _shape(space, random, step)
-        if random.random() * (m + n) * k < _SMALL_INPUTS:
-            break
-    call = Call(m, n, k, _choices(space, random, step), seed=random.getrandbits(32))
-    return _with_huge_stride(space, random, call) if "huge_a" in space.choices else call
-
-
-def _shape(space: Space, random: Random, step: int) -> tuple[int, int, int]:
-    (ends,) = random.choices(list(_KINDS), list(_KINDS.values()))
-    sizes = {}
-    for name, end in zip(SIZES, ends, strict=True):
-        own_step = _step(random) if random.random() < _OWN_STEP_SHARES[name] else step
-        is_one = random.random() < _ONE_SHARE
-        sizes[name] = space.nearest(name, 1) if is_one else _allowed_size(space, random, name, end, own_step)
-    if random.random() < _EQUAL_SIZES_SHARE:
-        names = random.sample(SIZES, random.choice((2, 3)))
-        least = min(sizes[name] for name in names)
-        sizes |= {name: space.nearest(name, least) for name in names}
-    return sizes["m"], sizes["n"], sizes["k"]
-
-
-def draw_ordinary(space: Space, random: Random, turn: int, is_small: bool) -> Call:
-    """Any shape with enough elements for the judge's statistics. Every other one has a K that tells the most.
-
-    The judge is slow, so an output that it is likely to see is mostly small. Its sizes keep their remainders.
-    """
-    call = draw(space, random)
-    if is_small and random.random() < _SMALL_SHARE:
-        call = call.having(**{name: space.nearest(name, (call[name] - 1) % _JUDGED_LINES + 1) for name in ("m", "n")})
-    k = min(call.k, _LONGEST_ORDINARY_K)
-    if turn % 2 == 0:
-        shortest, longest = _KS_FOR_ORDINARY_DATA[turn // 2 % len(_KS_FOR_ORDINARY_DATA)]
-        alignment = math.gcd(call.k, 16)  # that of the drawn K, which the kernel may need
-        k = round_up(random.randint(shortest, longest), alignment)
-    longer = "m" if call.m > call.n else "n"
-    size = call[longer] * math.ceil(FEW_FOR_STATISTICS / (call.m * call.n))
-    return call.having(exact=False, k=space.nearest("k", k), **{longer: space.nearest(longer, size)})
-
-
-def neighbour(space: Space, random: Random, call: Call) -> Call:
-    """The call with new data and one thing changed, so that a change in its outcome has one cause."""
-    call = call.having(seed=random.getrandbits(32))
-    if space.varied and random.random() < 0.3:
-        name = random.choice(space.varied)
-        others = [value for value in space.choices[name] if value != call[name]]
-        return call.having(**{name: random.choice((others[0], random.choice(others)))})
-    name = random.choice([name for name in SIZES if len(space.sizes[name]) > 1] or SIZES)
-    changed = call.having(**{name: other_size(space, random, name, call[name])})
-    return changed if changed.terms <= max(MOST_TERMS, call.terms) else call
-
-
-def other_size(space: Space, random: Random, name: str, size: int) -> int:
-    """Close by, or anywhere up to twice as large. Many of the latter keep the alignment or the last, partial tile."""
-    way = random.random()
-    if way < 0.4:
-        distance = random.choice((1, 1, 2, 4, *TILES)) * space.sizes[name].step
-        return space.nearest(name, size + random.choice((-1, 1)) * distance)
-    if way < 0.6:
-        tile = random.choice(TILES[2:])
-        return space.nearest(name, size % tile + tile * random.randint(0, max(4, 2 * size // tile)))
-    step = random.choice((1, math.gcd(size, random.choice((8, 16)))))
-    return space.nearest(name, _size(random, max(300, 2 * size), step))
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
-
-
-def _step(random: Random) -> int:
+def draw_step(random: Random) -> int:
     return random.choices(list(_STEPS), list(_STEPS.values()))[0]
 
 
-def _allowed_size(space: Space, random: Random, name: str, end: int, step: int) -> int:
-    allowed = space.sizes[name]
+def draw_size(space: Space, random: Random, axis: str, end: int, step: int) -> int:
+    """An allowed size, at most about `end` beyond the least."""
+    allowed = space.sizes[axis]
+    if not isinstance(allowed, range):
+        return random.choice(allowed)
     start = allowed[0] // TILES[-1] * TILES[-1]
-    size = start + _size(random, min(end, max(allowed[-1] - start, TILES[0])), max(step, math.gcd(allowed.step, 128)))
-    return space.nearest(name, size) if allowed[0] <= size <= allowed[-1] else random.choice(allowed[:end])
+    room = max(allowed[-1] - start, TILES[0])
+    size = start + _telling_size(random, min(end, room), max(step, math.gcd(allowed.step, 128)))
+    return space.nearest(axis, size) if allowed[0] <= size <= allowed[-1] else random.choice(allowed[:end])
 
 
-def _size(random: Random, end: int, step: int) -> int:
-    """A multiple of the step: at the edge of a tile or of a power of two, or small, or anywhere up to `end`."""
-    way = random.random()
-    if way < 0.5:
-        tile = random.choice([tile for tile in TILES if tile <= max(end, TILES[0])])
-        tiles = max(end // tile, 1)
-        edge = tile * (random.randint(1, tiles) if way < 0.35 else 2 ** random.randrange(tiles.bit_length()))
-        return max(round_up(edge, step) + random.choice((-step, 0, step)), step)
-    if way < 0.7:
-        return round_up(round(float(end ** random.random())), step)
-    return round_up(random.randint(1, end), step)
-
-
-def _choices(space: Space, random: Random, step: int) -> dict[str, Any]:
+def draw_choices(operation: HuntedOperation, random: Random, step: int) -> dict[str, Any]:
+    """With no huge stride, since whether one fits depends on the sizes."""
+    space = operation.space
     choices = dict(space.plainest)
     is_plain = random.random() < _PLAIN_SHARE
     for name in space.varied:
         values = space.choices[name]
-        if name in ("nan_around", "large_values"):
+        kind = "option" if name in space.options else name.partition("_")[0]
+        if kind in ("layout", *GAPS):
+            if not is_plain and random.random() < _CHANGED_SHARE:
+                aligned = [gap for gap in values[1:] if kind in GAPS and gap % min(step, 16) == 0]
+                choices[name] = random.choice(aligned if aligned and random.random() < 0.5 else values[1:])
+        elif name in operation.data_choices and values == (False, True):
             choices[name] = random.random() < _CHANGED_SHARE
-        elif name in space.options or not name.startswith((*_LAYOUT_KINDS, "huge")):
+        elif kind != "huge":
             choices[name] = random.choice(values)
-        elif name.startswith(_LAYOUT_KINDS) and not is_plain and random.random() < _CHANGED_SHARE:
-            aligned = [value for value in values[1:] if isinstance(value, int) and value % min(step, 16) == 0]
-            choices[name] = random.choice(aligned if aligned and random.random() < 0.5 else values[1:])
     return choices
 
 
-def _with_huge_stride(space: Space, random: Random, call: Call) -> Call:
-    if random.random() >= _HUGE_SHARE:
-        return call
-    side = random.choice(SIDES)
-    huge = random.choice(space.choices[f"huge_{side}"][1:])
-    call = call.having(**{f"huge_{side}": huge})
-    if huge == "stride":  # each line takes 2 GiB
-        rows, columns = "mk" if side == "a" else "kn"
-        lines = columns if call[f"layout_{side}"] == "column" else rows
-        call = call.having(**{lines: space.nearest(lines, random.randint(2, 1 + space.memory // 2**31))})
+def neighbour(operation: HuntedOperation, random: Random, call: HuntCall) -> HuntCall:
+    """The call with new data and one thing changed, so that a change in its outcome has one cause."""
+    space = operation.space
+    call = call.having(seed=random.getrandbits(32))
+    if space.varied and random.random() < _NEW_CHOICE_SHARE:
+        name = random.choice(space.varied)
+        others = [value for value in space.choices[name] if value != call[name]]
+        return call.having(**{name: others[0] if random.random() < 0.5 else random.choice(others)})
+    axis = random.choice([axis for axis, sizes in space.sizes.items() if len(sizes) > 1] or list(space.sizes))
+    changed = call.having(**{axis: other_size(space, random, axis, call[axis])})
+    return changed if is_affordable(operation, changed, call) else call
+
+
+def is_affordable(operation: HuntedOperation, call: HuntCall, origin: HuntCall) -> bool:
+    return operation.work(call) <= max(MOST_WORK, operation.work(origin))
+
+
+def other_size(space: Space, random: Random, axis: str, size: int) -> int:
+    """Close by, or anywhere up to twice as large. Many of the latter keep the alignment or the last, partial tile."""
+    way = random.random()
+    if way < 0.4:
+        distance = random.choice((1, 1, 2, 4, *TILES)) * space.step(axis)
+        return space.nearest(axis, size + random.choice((-1, 1)) * distance)
+    if way < 0.6:
+        tile = random.choice(TILES[2:])
+        return space.nearest(axis, size % tile + tile * random.randint(0, max(4, 2 * size // tile)))
+    step = random.choice((1, math.gcd(size, random.choice((8, 16)))))
+    return space.nearest(axis, _telling_size(random, max(_SEVERAL_TILES, 2 * size), step))
+
+
+def stretched(
+    operation: HuntedOperation, random: Random, model: HuntCall, axis: str, past: int, alignments: Sequence[int]
+) -> HuntCall:
+    """The model with one size beyond `past`, and aligned as it was. The others are cut, so that it stays quick."""
+    room = _SEVERAL_TILES if random.random() < 0.75 else past
+    beyond = _telling_size(random, room, math.gcd(model[axis] or 1, TILES[-1]))
+    call = operation.space.resized(model, axis, past + beyond).having(seed=random.getrandbits(32))
+    return lightened(operation, random, call, axis, alignments)
+
+
+def lightened(
+    operation: HuntedOperation, random: Random, call: HuntCall, kept_axis: str, alignments: Sequence[int] = ALIGNMENTS
+) -> HuntCall:
+    """Cuts the longest of the other sizes, again and again, until the call is light or none can be cut."""
+    space = operation.space
+    for alignment in alignments:
+        axes = [axis for axis in space.sizes if axis != kept_axis and call[axis] > 1]
+        while axes and operation.work(call) > _LIGHT_WORK:
+            axis = max(axes, key=call.__getitem__)
+            size = call[axis]
+            shorter = round_up(random.randint(-(-size // 4), -(-size // 2)), math.gcd(size, alignment))
+            call = space.resized(call, axis, shorter)
+            if call[axis] >= size:
+                axes.remove(axis)
     return call
+
+
+def _telling_size(random: Random, end: int, step: int) -> int:
+    """A multiple of the step: at the edge of a tile or of a power of two, or small, or anywhere up to `end`."""
+    way = random.random()
+    if way < 0.5:
+        tile = random.choice([tile for tile in TILES if tile <= max(end, TILES[0])])
+        most_tiles = max(end // tile, 1)
+        tiles = random.randint(1, most_tiles) if way < 0.35 else 2 ** random.randrange(most_tiles.bit_length())
+        return max(round_up(tile * tiles, step) + random.choice((-step, 0, step)), step)
+    if way < 0.7:
+        return round_up(round(float(end ** random.random())), step)
+    return round_up(random.randint(1, end), step)

@@ -1,94 +1,76 @@
 """Runs calls on a function of torch tensors, in the caller's process."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache, partial
-from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 
 from gemmrepro.errors import InputError
-from gemmrepro.hunting.allocations import Allocations
-from gemmrepro.hunting.calls import Call, Result
+from gemmrepro.hunting.allocations import Allocations, Damage
+from gemmrepro.hunting.calls import CallResult, HuntCall
 from gemmrepro.hunting.guards import Guarded, huge_memory
-from gemmrepro.hunting.inputs import operands_of
-from gemmrepro.hunting.layouts import LAID_OUT
-from gemmrepro.hunting.reference import Reference
-from gemmrepro.hunting.space import DEFAULT_MEMORY
-from gemmrepro.operation.formats import FORMATS, Array, DType
+from gemmrepro.hunting.layouts import placement
+from gemmrepro.hunting.operation import HuntedOperation
+from gemmrepro.operation.formats import Array, DType
 from gemmrepro.operation.pytorch import to_array
 
 _AS_BYTES = {"int4": "int8", "uint4": "uint8"}  # torch computes with neither
 
 
 class InProcess:
-    """`function(call, a, b, **operands)` returns the output."""
-
     def __init__(
-        self, function: Callable[..., Any], device: Any, *, memory: int = DEFAULT_MEMORY, watch: bool = True
+        self,
+        operation: HuntedOperation,
+        function: Callable[[HuntCall, dict[str, torch.Tensor]], Any],
+        device: Any,
+        refusals: tuple[type[Exception], ...],
+        memory: int,
     ) -> None:
-        self._function, self._watch = function, watch
-        if device is None:
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        try:
-            self.device = torch.zeros(1, dtype=torch.float64, device=device).device
-        except (RuntimeError, AssertionError, TypeError) as error:  # torch asserts that it was built for the device
-            raise InputError(f"the search cannot keep fp64 tensors on device {device!r}: {_brief(error)}") from None
-        if self.device.type == "meta":
-            raise InputError("the meta device holds no values to compare")
+        """`function` returns the output. A matrix with a huge stride may span `memory` bytes."""
+        self._operation, self._function, self._refusals = operation, function, refusals
+        self.device = _usable_device(device)
         self._huge_memory = cache(partial(huge_memory, memory, self.device))
 
-    def __call__(self, call: Call) -> Result:
-        operands = operands_of(call)
-        tensors = {
-            name: _tensor(array).to(self.device, non_blocking=True) for name, array in operands.tensors().items()
-        }
-        reference = Reference(call, operands, tensors)
-        if call.get("out"):
-            tensors["out"] = self._unwritten(call)
-        guarded = {name: Guarded(tensors[name], call, name, self._huge_memory) for name in LAID_OUT if name in tensors}
-        arguments: dict[str, Any] = tensors | {name: each.tensor for name, each in guarded.items()}
-        arguments |= {name: float(getattr(operands, name)) for name in ("alpha", "beta") if name in tensors}
+    def __call__(self, call: HuntCall) -> CallResult:
+        guarded = {name: self._guarded(call, name, array) for name, array in self._operation.tensors(call).items()}
         allocations = Allocations(self.device)
         try:
-            with allocations if self._watch else nullcontext():
-                out = self._function(call, arguments.pop("a"), arguments.pop("b"), **arguments)
+            with allocations:
+                out = self._function(call, {name: each.tensor for name, each in guarded.items()})
             self._wait()
         except Exception as error:
-            return Result("refused" if self._still_works() else "crashed", message=_brief(error))
+            return self._result_of_exception(error)
 
-        out = arguments.get("out") if out is None else out
+        result = partial(CallResult, kernel=_names(allocations.functions))
         if not isinstance(out, torch.Tensor):
-            raise InputError(f"the kernel must return its output as a torch tensor, and returned {type(out).__name__}")
-        result = partial(Result, kernel=_named(allocations.functions))
-        if tuple(out.shape) != call.shape_of("out"):
-            return result("misshapen", message=f"The output's shape is {tuple(out.shape)}, not {call.shape_of('out')}.")
-        checks = [*(check for each in guarded.values() for check in each.damage()), *allocations.damage()]
-        flags = [reference.passes(out.detach().to(self.device)), *(flag for flag, _ in checks)]
-        passes, *are_damaged = torch.stack(flags).tolist()
-        damage = next(compress((message for _, message in checks), are_damaged), "")
-        if passes and not damage:
-            return result("equal")
-        # A copy, since the kernel may use the same memory for its next output.
-        return result("overran" if damage else "differs" if call.exact else "ran", to_array(out).copy(), damage)
+            return result("misshapen", message=f"It returned {type(out).__name__}, and not its output as a tensor.")
+        if tuple(out.shape) != (shape := self._operation.output_shape(call)):
+            return result("misshapen", message=f"The output's shape is {tuple(out.shape)}, not {shape}.")
 
-    def _unwritten(self, call: Call) -> torch.Tensor:
-        dtype = torch_dtype(FORMATS[call.format_of("out")])
-        value = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max
-        return torch.full(call.shape_of("out"), value, dtype=dtype, device=self.device)
+        damage = []
+        for name, each in guarded.items():
+            damage += each.damage(is_writable=name in self._operation.writable)
+        stray_write = _first_description([*damage, *allocations.damage()])
+        output = to_array(out).copy()  # since the kernel may use the same memory for its next output
+        return result("overrun" if stray_write else "ran", output, stray_write)
+
+    def _guarded(self, call: HuntCall, name: str, array: Array) -> Guarded:
+        values = _tensor(array).to(self.device, non_blocking=True)
+        place = placement(call, name, array.shape, array.itemsize)
+        return Guarded(name, values, place, bool(call.get("nan_around")), self._huge_memory)
+
+    def _result_of_exception(self, error: Exception) -> CallResult:
+        result = partial(CallResult, message=_brief(error), code=type(error).__name__)
+        try:
+            self._wait()
+        except RuntimeError:  # after an illegal access or a device-side assertion, CUDA fails every later call
+            return result("crash")
+        return result("refused" if isinstance(error, self._refusals) else "raises")
 
     def _wait(self) -> None:
         torch.get_device_module(self.device.type).synchronize(self.device)
-
-    def _still_works(self) -> bool:
-        """After an illegal access or a device-side assertion, CUDA fails every later call of the process."""
-        try:
-            self._wait()
-        except RuntimeError:
-            return False
-        return True
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -96,7 +78,25 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
-def _named(functions: set[Callable[..., Any]]) -> str:
+def _usable_device(device: Any) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        usable = torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:  # torch asserts that it was built for the device
+        raise InputError(f"the search cannot keep tensors on device {device!r}: {_brief(error)}") from None
+    if usable.type == "meta":
+        raise InputError("the meta device holds no values to compare")
+    return usable
+
+
+def _first_description(damage: list[Damage]) -> str:
+    """Empty if nothing was changed."""
+    counts = torch.stack([each.changed for each in damage]).tolist()
+    return next((each.description for each, count in zip(damage, counts, strict=True) if count), "")
+
+
+def _names(functions: set[Callable[..., Any]]) -> str:
     """The only cheap sign of which path a Python function took. What a library picks inside one call is not seen."""
     return ", ".join(sorted({getattr(each, "__name__", "?") for each in functions} - {"__get__"}))
 

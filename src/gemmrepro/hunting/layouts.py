@@ -1,13 +1,12 @@
-"""How a call's tensors lie in memory."""
+"""How a call's tensors lie in memory. A tensor `x` has the choices `layout_x`, `padding_x`, `offset_x` and `huge_x`."""
 
 import math
 from typing import NamedTuple
 
-from gemmrepro.hunting.calls import Call
-from gemmrepro.operation.formats import FORMATS
+from gemmrepro.hunting.calls import HuntCall
 
-LAID_OUT = ("a", "b", "c", "bias", "out", "scale_a", "scale_b")
 LAYOUTS = ("row", "column", "strided", "broadcast")
+GAPS = ("padding", "offset")
 HUGE = ("span", "stride")
 
 _INT32 = 2**31
@@ -17,38 +16,47 @@ _HUGE_ALIGNMENT = 256  # elements, so that a huge stride is as well aligned as t
 class Placement(NamedTuple):
     """In elements. A line is a row, or a column where the layout is `column`."""
 
+    shape: tuple[int, ...]
+    itemsize: int
     strides: tuple[int, ...]
     offset: int  # from an aligned address
     lines: int
     line_stride: int
+    is_huge: bool = False
 
-    def span(self, shape: tuple[int, ...]) -> int:
-        """From the first element to just past the last."""
-        return 1 + sum((size - 1) * stride for size, stride in zip(shape, self.strides, strict=True))
+    @property
+    def end(self) -> int:
+        """From the aligned address to just past the last element."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset + last + 1
 
-    def is_contiguous(self, shape: tuple[int, ...]) -> bool:
+    @property
+    def is_contiguous(self) -> bool:
         """As torch means it: dense and row-major, whatever the stride of a dimension of one."""
+        shape = self.shape
         return all(shape[axis] == 1 or self.strides[axis] == math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def placement(call: Call, name: str, shape: tuple[int, ...], itemsize: int) -> Placement:
-    padding, offset = call.get(f"padding_{name}", 0), call.get(f"offset_{name}", 0)
+def placement(call: HuntCall, tensor: str, shape: tuple[int, ...], itemsize: int) -> Placement:
+    padding, offset = call.get(f"padding_{tensor}", 0), call.get(f"offset_{tensor}", 0)
     if len(shape) < 2:  # a vector's padding lies between its elements
-        return Placement((1 + padding,) * len(shape), offset, 1, math.prod(shape))
+        return Placement(shape, itemsize, (1 + padding,) * len(shape), offset, 1, math.prod(shape))
 
-    layout = call.get(f"layout_{name}", "row")
-    *batch, rows, columns = shape
+    layout, huge = call.get(f"layout_{tensor}", "row"), call.get(f"huge_{tensor}")
+    *batches, rows, columns = shape
     lines, length = (columns, rows) if layout == "column" else (rows, columns)
     step = 2 if layout == "strided" else 1
-    line_stride = length * step + padding + _huge_gap(call.get(f"huge_{name}"), lines, itemsize)
+    line_stride = length * step + padding + _huge_gap(huge, lines, itemsize)
     if layout == "broadcast":
-        return Placement((*[line_stride] * len(batch), 0, 1), offset, 1, line_stride)
-    matrix = (step, line_stride) if layout == "column" else (line_stride, step)
-    return Placement((*[lines * line_stride] * len(batch), *matrix), offset, lines, line_stride)
+        lines, matrix_strides = 1, (0, 1)
+    else:
+        matrix_strides = (step, line_stride) if layout == "column" else (line_stride, step)
+    batch_strides = [math.prod(batches[axis + 1 :]) * lines * line_stride for axis in range(len(batches))]
+    return Placement(shape, itemsize, (*batch_strides, *matrix_strides), offset, lines, line_stride, huge is not None)
 
 
-def placement_of_matrix(call: Call, side: str) -> Placement:
-    return placement(call, side, call.shape_of(side), FORMATS[call.format_of(side)].itemsize)
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
 
 
 def _huge_gap(huge: str | None, lines: int, itemsize: int) -> int:
@@ -56,4 +64,4 @@ def _huge_gap(huge: str | None, lines: int, itemsize: int) -> int:
     if huge is None:
         return 0
     gap = _INT32 // itemsize if huge == "stride" else math.ceil(_INT32 / max(lines - 1, 1))
-    return math.ceil(gap / _HUGE_ALIGNMENT) * _HUGE_ALIGNMENT
+    return round_up(gap, _HUGE_ALIGNMENT)

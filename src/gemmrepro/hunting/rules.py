@@ -15,7 +15,8 @@ from operator import and_
 
 import numpy as np
 
-from gemmrepro.hunting.conditions import Columns, Condition, Quantity, Row, candidates
+from gemmrepro.hunting.conditions import Columns, Condition, Row, candidates
+from gemmrepro.hunting.quantities import Quantity
 from gemmrepro.operation.formats import Array
 
 Clause = tuple[Condition, ...]
@@ -24,27 +25,29 @@ Clause = tuple[Condition, ...]
 COVER_ALL = 8.0
 _LEAVE_FEW = 1.2  # once a fault's other clauses have taken theirs
 _LEAVE_OTHERS = 0.35  # a clause then takes in further calls only if about nine in ten of them are wrong
-_ALL_FAILURES = 25.0
+_ALL_FAILURES = 25.0  # the cost of leaving out every one, which is shared among them while they are few
 
-_WEAK_WEIGHT = 0.2
-_SCATTERED_BELOW = 0.8
+_WEAK_WEIGHT = 0.2  # of a right call in which a fault could have gone unseen
+_SCATTERED_BELOW = 0.8  # of the calls inside a rule, that were wrong
 _NEARLY_ALL = 0.97
 _MOST_CLAUSES = 6
 _WORTH_A_CLAUSE = 3  # failures
 _MOST_CONDITIONS = 4
-_STARTS = 12
+_STARTS = 12  # conditions from which the search for a clause sets out
 
 
 @dataclass(frozen=True)
-class Evidence:
+class CallTable:
+    """The calls that a rule is fitted to, with a column for each quantity."""
+
     quantities: Mapping[str, Quantity]
     columns: Columns
     wrong: Array
     weak: Array  # calls in which a fault could well have gone unseen
 
-    def only(self, kept: Array) -> "Evidence":
+    def only(self, kept: Array) -> "CallTable":
         columns = {name: column[kept] for name, column in self.columns.items()}
-        return Evidence(self.quantities, columns, self.wrong[kept], self.weak[kept])
+        return CallTable(self.quantities, columns, self.wrong[kept], self.weak[kept])
 
     def row(self, index: int) -> Row:
         return {name: column[index].item() for name, column in self.columns.items()}
@@ -55,7 +58,7 @@ class Evidence:
             inside |= reduce(and_, (each.holds(self.columns) for each in clause), True)
         return inside
 
-    def without(self, clauses: Sequence[Clause]) -> "Evidence":
+    def without(self, clauses: Sequence[Clause]) -> "CallTable":
         return self.only(~self.inside(clauses))
 
     def is_scattered(self, clauses: Sequence[Clause], below: float = _SCATTERED_BELOW) -> bool:
@@ -75,9 +78,9 @@ class Rule:
     outside: int
 
     @classmethod
-    def of(cls, evidence: Evidence, clauses: list[Clause]) -> "Rule":
-        is_inside = evidence.inside(clauses)
-        inside, outside = evidence.wrong[is_inside], evidence.wrong[~is_inside]
+    def of(cls, table: CallTable, clauses: list[Clause]) -> "Rule":
+        is_inside = table.inside(clauses)
+        inside, outside = table.wrong[is_inside], table.wrong[~is_inside]
         return cls(clauses, int(inside.sum()), len(inside), int(outside.sum()), len(outside))
 
     def conditions(self, quantity_named: Callable[[str], Quantity]) -> list[str]:
@@ -87,7 +90,7 @@ class Rule:
 
 def covers(clause: Clause, call: Row) -> bool:
     """A call that has not run has no facts of what ran, and is then outside any clause that names one."""
-    return all(each.name in call and (each.other or each.name) in call and each.holds(call) for each in clause)
+    return all(call.keys() >= set(each.names) and each.holds(call) for each in clause)
 
 
 def leaving_others(failures: int) -> float:
@@ -95,7 +98,7 @@ def leaving_others(failures: int) -> float:
     return min(max(_ALL_FAILURES / max(failures, 1), _LEAVE_OTHERS), COVER_ALL)
 
 
-def fit_rule(evidence: Evidence, anchors: Sequence[Row], left_out_cost: float) -> list[Clause]:
+def fit_rule(table: CallTable, anchors: Sequence[Row], left_out_cost: float) -> list[Clause]:
     """A clause around each anchor that needs one, or else one clause for all if that is shorter.
 
     Where one clause covers every anchor, the failures outside it are left for other faults. Otherwise the fault has
@@ -105,7 +108,7 @@ def fit_rule(evidence: Evidence, anchors: Sequence[Row], left_out_cost: float) -
     owners: list[Row] = []
 
     def add_clause(anchor: Row) -> None:
-        clauses.append(fit(evidence.without(clauses), [anchor], left_out_cost)[0])
+        clauses.append(fit(table.without(clauses), [anchor], left_out_cost)[0])
         owners.append(anchor)
 
     for anchor in anchors:
@@ -113,54 +116,57 @@ def fit_rule(evidence: Evidence, anchors: Sequence[Row], left_out_cost: float) -
             add_clause(anchor)
     if len(clauses) < 2:
         return clauses
-    single, _ = fit(evidence, anchors, COVER_ALL)
-    if not evidence.is_scattered([single], below=_NEARLY_ALL):
+    single, _ = fit(table, anchors, COVER_ALL)
+    if not table.is_scattered([single], below=_NEARLY_ALL):
         return [single]
     # Some count of tiles always fits a few scattered sizes by chance, and would tell a reader nothing.
-    single, single_length = fit(evidence, anchors, COVER_ALL, counts_tiles=False)
-    single_length += COVER_ALL * evidence.without([single]).wrong.sum()
+    single, single_length = fit(table, anchors, COVER_ALL, counts_tiles=False)
+    single_length += COVER_ALL * table.without([single]).wrong.sum()
 
-    while len(clauses) < _MOST_CLAUSES and (rest := evidence.without(clauses)).wrong.sum() >= _WORTH_A_CLAUSE:
+    while len(clauses) < _MOST_CLAUSES and (rest := table.without(clauses)).wrong.sum() >= _WORTH_A_CLAUSE:
         add_clause(rest.row(int(np.flatnonzero(rest.wrong)[0])))
     # A clause that came early has strained to take in failures that a later one explains better.
     length = 0.0
     for anchor, clause in zip(owners, list(clauses), strict=True):
         clauses.remove(clause)
-        rest = evidence.without(clauses)
+        rest = table.without(clauses)
         is_needed = rest.wrong[rest.inside([clause])].sum() >= _WORTH_A_CLAUSE
         if is_needed or not any(covers(other, anchor) for other in clauses):
             clause, clause_length = fit(rest, [anchor], max(left_out_cost, _LEAVE_FEW))
             clauses.append(clause)
             length += clause_length
-    length += COVER_ALL * evidence.without(clauses).wrong.sum()
+    length += COVER_ALL * table.without(clauses).wrong.sum()
     return [single] if single_length < length else clauses
 
 
 def fit(
-    evidence: Evidence, anchors: Sequence[Row], left_out_cost: float, *, counts_tiles: bool = True
+    table: CallTable, anchors: Sequence[Row], left_out_cost: float, *, counts_tiles: bool = True
 ) -> tuple[Clause, float]:
     """The best clause that holds for the failing calls `anchors`, and its length without the failures left out.
 
     From no condition, and from each of the most promising ones, it adds, drops or swaps one condition at a time for as
     long as that helps. A set of calls is an integer with one bit for each.
     """
-    wrong, right = _bits(evidence.wrong), _bits(~evidence.wrong)
-    weak, everything = right & _bits(evidence.weak), wrong | right
+    wrong, right = _bits(table.wrong), _bits(~table.wrong)
+    weak, everything = right & _bits(table.weak), wrong | right
     # Of conditions that hold for the same calls, only the cheapest is kept.
     cheapest: dict[int, tuple[Condition, float]] = {}
-    for condition, cost in candidates(evidence.quantities, evidence.columns, evidence.wrong, anchors):
+    for condition, cost in candidates(table.quantities, table.columns, table.wrong, anchors):
         if condition.tile > 1 and not (counts_tiles or condition.is_whole):
             continue
-        calls = _bits(condition.holds(evidence.columns))
+        calls = _bits(condition.holds(table.columns))
         if calls != everything and (calls not in cheapest or cost < cheapest[calls][1]):
             cheapest[calls] = condition, cost
-    costs = {calls: cost for calls, (_, cost) in cheapest.items()}
-    sets, all_wrong = list(costs), wrong.bit_count()
-    prices = list(costs.values())
+    # From here on, a condition is its place in these two lists.
+    sets = list(cheapest)
+    prices = [cost for _, cost in cheapest.values()]
+    all_wrong = wrong.bit_count()
 
     def length(inside: int) -> float:
         failures = (inside & wrong).bit_count()
-        passes = inside.bit_count() - failures - (1 - _WEAK_WEIGHT) * (inside & weak).bit_count()
+        weak_passes = (inside & weak).bit_count()
+        strong_passes = inside.bit_count() - failures - weak_passes
+        passes = strong_passes + _WEAK_WEIGHT * weak_passes
         return _choice_length(failures, passes) + left_out_cost * (all_wrong - failures)
 
     def inside_of(chosen: list[int]) -> int:
@@ -186,12 +192,12 @@ def fit(
                 return chosen
             chosen = best
 
-    def promise(each: int) -> float:
+    def rank(each: int) -> float:
         """A condition that belongs to the rule keeps the failures, however many right calls it keeps too."""
         kept_wrong, kept_right = (sets[each] & wrong).bit_count(), (sets[each] & right).bit_count()
         return kept_right / max(right.bit_count(), 1) - kept_wrong / max(all_wrong, 1)
 
-    starts = [[each] for each in sorted(range(len(sets)), key=promise)[:_STARTS]]
+    starts = [[each] for each in sorted(range(len(sets)), key=rank)[:_STARTS]]
     winner = min(map(improved, [[], *starts]), key=total) if sets else []
     left_out = all_wrong - (inside_of(winner) & wrong).bit_count()
     return tuple(cheapest[sets[each]][0] for each in sorted(winner)), total(winner) - left_out_cost * left_out

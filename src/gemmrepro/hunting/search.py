@@ -3,22 +3,19 @@
 Later failures that a fault's rule covers are counted towards that fault, and cost nothing more.
 """
 
-import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import count
 from random import Random
-from typing import Any
 
-from gemmrepro.hunting.calls import Call, Runner
-from gemmrepro.hunting.drawing import draw, draw_ordinary
-from gemmrepro.hunting.experiments import experiment
+from gemmrepro.hunting import coverage
+from gemmrepro.hunting.calls import HuntCall, Runner
 from gemmrepro.hunting.following import Follower
-from gemmrepro.hunting.found import Found, summarise
-from gemmrepro.hunting.inquiry import Inquiry
-from gemmrepro.hunting.space import Space
-from gemmrepro.hunting.suspects import FATAL, Suspect, Suspects
-from gemmrepro.hunting.trials import Settings, Trial, Trials
+from gemmrepro.hunting.found import Found, faults_of, found_in
+from gemmrepro.hunting.investigation import Investigator
+from gemmrepro.hunting.operation import HuntedOperation
+from gemmrepro.hunting.suspects import WRONG_DATA, Suspect, Suspects
+from gemmrepro.hunting.trials import FATAL, SearchSettings, Trials, TriedCall
 
 # Of every 20 turns, these are of each sort. The rest are plain draws, as is any turn that has nothing to do.
 _TURNS = 20
@@ -26,69 +23,109 @@ _ORDINARY = (1, 6, 11, 16)
 _SAME_SHAPE = (4, 14)  # with new data, which shows state that was kept
 _FOLLOWING = (3, 7, 9, 13, 17)
 _NEAR_A_FAULT = (8, 18)
+_FAR = (12,)
+_FAR_UNTIL_REACHED = (5, 8, 10, 12, 15, 18)
 
 _COMPILING_SHARE = 0.5  # of the time
 _DRAWS_A_TURN = 200  # to find a call that can be made
 _IDLE_TURNS = 40  # in a row without a call, after which nothing is left to try
-_KEPT_FAILURES = 32
+_CALLS_THAT_ONLY_RAISE = 30  # after which the kernel is taken to work for none
+_KEPT_FAILURES = 32  # that wait, with their outputs, to be looked into
+_UNDECIDED_LOOKED_INTO = 5  # whatever that costs. Further ones wait for the judge to have time
 # A rule that is too wide hides other faults, so rules are fitted anew whenever the record has grown by this factor.
 _REFIT_GROWTH = 1.5
 _TRIES_OF_ONE_CALL = 30
 
 
 def search(
-    run: Runner,
-    space: Space,
-    *,
-    seconds: float | None = None,
-    calls: int | None = None,
-    seed: int = 0,
-    only: Call | None = None,
-    **settings: Any,
+    run: Runner, operation: HuntedOperation, settings: SearchSettings, seed: int = 0, only: HuntCall | None = None
 ) -> Found:
-    """It ends after `seconds` or `calls`. `settings` are the other fields of `Settings`."""
-    trials = Trials(run, space, Settings(seconds or math.inf, calls or math.inf, **settings))
-    suspects = Suspects(trials)
-    searching = _Search(trials, suspects, Random(seed))
-    if only is None:
-        searching.run()
-    else:
-        searching.run_only(only)
-    return summarise(trials, suspects, is_one_call=only is not None)
+    searching = _Searching(Trials(run, operation, settings), Random(seed))
+    return searching.whole_space() if only is None else searching.one_call(only)
 
 
-class _Search:
-    def __init__(self, trials: Trials, suspects: Suspects, random: Random) -> None:
-        self._trials, self._suspects, self._random, self._space = trials, suspects, random, trials.space
-        self._follower = Follower(trials.space, random, self._attempt_if_cheap)
-        self._inquiry = Inquiry(trials, suspects, random, self._attempt)
-        self._unexplained: deque[Trial] = deque()
+class _Searching:
+    def __init__(self, trials: Trials, random: Random) -> None:
+        self._trials, self._operation, self._random = trials, trials.operation, random
+        self._suspects = Suspects(trials)
+        self._follower = Follower(trials.operation, random, self._attempt_if_cheap)
+        self._reach = coverage.Reach(trials, random, self._attempt)
+        self._investigator = Investigator(trials, self._suspects, random, self._attempt)
+        self._unexplained: deque[TriedCall] = deque()
+        self._undecided_seen = 0  # of the trials' list
+        self._undecided_looked_into = 0
         self._ordinary_turns = count()
-        self._last: Call | None = None
+        self._last_drawn: HuntCall | None = None
 
-    def run(self) -> None:
+    def whole_space(self) -> Found:
+        trials = self._trials
+        self._take_turns()
+        self._look_into_failures()
+        self._suspects.refit()
+
+        faults = faults_of(trials, self._suspects, is_one_call=False)
+        if refusing := coverage.refusing_gap(trials):
+            return found_in(trials, faults, [refusing])
+        gaps = [] if faults else coverage.gaps(trials, self._reach, self._investigator.doubts)
+        return found_in(trials, faults, gaps, coverage.left_out(trials, self._reach))
+
+    def one_call(self, call: HuntCall) -> Found:
+        """With new data while it is right, since a race or kept state need not show in the first call."""
+        trials = self._trials
+        for step in range(_TRIES_OF_ONE_CALL if call.exact else 1):
+            tried = trials.attempt(call.with_next_data(step))
+            if tried is None or tried is trials.last_crash:
+                break
+            if (kind := tried.wrong) and (failure := self._investigator.confirmed(tried)):
+                self._suspects.all.append(Suspect(kind, failure, failure, [tried], {failure.symptom}, clauses=[()]))
+                break
+
+        faults = faults_of(trials, self._suspects, is_one_call=True)
+        if faults or (trials.record and not trials.undecided):
+            return found_in(trials, faults, [])
+        gap = (
+            coverage.undecided_gap(trials, trials.undecided[-1]) if trials.undecided else coverage.refusing_gap(trials)
+        )
+        return found_in(trials, [], [gap or "the call was not made."])
+
+    def _take_turns(self) -> None:
         trials, fitted_at, idle_turns = self._trials, 0, 0
         for turn in count():
             if trials.is_over or idle_turns >= _IDLE_TURNS:
-                break
-            tried = trials.tried
+                return
+            tried_before = trials.tried
             self._take_turn(turn % _TURNS)
-            idle_turns = idle_turns + 1 if trials.tried == tried else 0
+            idle_turns = idle_turns + 1 if trials.tried == tried_before else 0
+            if trials.record and all(each.wrong == "raises" for each in trials.record):
+                # A rule needs calls that work. If there are none, the rest of the budget would show nothing more.
+                if len(trials.record) >= _CALLS_THAT_ONLY_RAISE and not trials.outputs:
+                    return
+                continue
             if self._unexplained or trials.tried > _REFIT_GROWTH * fitted_at:
                 self._suspects.refit()
                 fitted_at = trials.tried
+            self._look_into_undecided()
             self._look_into_failures()
-        self._suspects.refit()
 
-    def run_only(self, call: Call) -> None:
-        """With new data while it is right, since a race or kept state need not show in the first call."""
-        for number in range(_TRIES_OF_ONE_CALL if call.exact else 1):
-            trial = self._trials.attempt(call.having(seed=call.seed + number))
-            if trial is None or trial is self._trials.last_crash:
-                return
-            if (kind := trial.wrong) and (failure := self._inquiry.confirmed(trial)):
-                self._suspects.all.append(Suspect(kind, failure, failure, [trial], {failure.symptom}, clauses=[()]))
-                return
+    def _take_turn(self, turn: int) -> None:
+        trials, operation, random = self._trials, self._operation, self._random
+        cheap_suspects = [each for each in self._suspects.all if each.kind not in (*FATAL, "precision")]
+        if turn in _FAR_UNTIL_REACHED and self._reach.wanted_axes and trials.outputs:
+            self._reach.try_a_wanted_axis()
+        elif turn in _FAR and self._reach.has_time:
+            self._reach.try_any_axis()
+        elif turn in _ORDINARY and trials.can_judge:
+            ordinary_turn = next(self._ordinary_turns)
+            is_small = trials.needs_the_judge or ordinary_turn == 0
+            self._attempt_drawn(lambda: operation.draw_ordinary(random, ordinary_turn, is_small))
+        elif turn in _SAME_SHAPE and self._last_drawn:
+            self._attempt(self._last_drawn.with_next_data())
+        elif turn in _FOLLOWING and self._follower.has_seen_a_change:
+            self._follower.follow()
+        elif turn in _NEAR_A_FAULT and cheap_suspects:
+            self._investigator.experiment_once(random.choice(cheap_suspects), _COMPILING_SHARE)
+        else:
+            self._last_drawn = self._attempt_drawn(lambda: operation.draw(random))
 
     def _look_into_failures(self) -> None:
         """Once the budget is spent, a failure can still be reported, but no longer be told from a known fault."""
@@ -96,63 +133,60 @@ class _Search:
             failure = self._unexplained.popleft()
             is_too_late = self._trials.is_over and bool(self._suspects.all)
             if failure.wrong and not is_too_late and not self._suspects.explain(failure):
-                self._inquiry.look_into(failure)
+                self._investigator.look_into(failure)
             failure.result = None
 
-    def _take_turn(self, turn: int) -> None:
-        trials, random, space = self._trials, self._random, self._space
-        cheap_suspects = [each for each in self._suspects.all if each.kind not in (*FATAL, "precision")]
-        if turn in _ORDINARY and trials.can_judge:
-            ordinary_turn = next(self._ordinary_turns)
-            is_small = trials.needs_the_judge or ordinary_turn == 0
-            self._attempt_drawn(lambda: draw_ordinary(space, random, ordinary_turn, is_small))
-        elif turn in _SAME_SHAPE and self._last:
-            self._attempt(self._last.having(seed=self._last.seed + 1))
-        elif turn in _FOLLOWING and self._follower.has_leads:
-            self._follower.follow()
-        elif turn in _NEAR_A_FAULT and cheap_suspects:
-            suspect = random.choice(cheap_suspects)
-            self._inquiry.try_for(suspect, experiment(space, random, suspect), _COMPILING_SHARE)
-        else:
-            self._last = self._attempt_drawn(lambda: draw(space, random))
+    def _look_into_undecided(self) -> None:
+        """Only while the kernel can still pass."""
+        trials = self._trials
+        can_pass = not self._investigator.doubts and not self._suspects.all and not self._unexplained
+        has_time = self._undecided_looked_into < _UNDECIDED_LOOKED_INTO or trials.can_judge
+        if len(trials.undecided) > self._undecided_seen and can_pass and has_time:
+            self._investigator.look_into_undecided(trials.undecided[-1])
+            self._undecided_seen = len(trials.undecided)
+            self._undecided_looked_into += 1
 
-    def _attempt_drawn(self, drawn: Callable[[], Call]) -> Call | None:
-        trials, variants = self._trials, self._trials.variants
-        draws = (self._space.settled(drawn()) for _ in range(_DRAWS_A_TURN))
-        if not trials.has_slow_compiler:
-            call = next(filter(trials.may_make, draws), None)
-        elif trials.can_compile(_COMPILING_SHARE):
-            call = variants.choose(filter(trials.may_make, draws))
-        else:
-            bent = (variants.bent(self._space, self._random, x) if variants.is_new(x) else x for x in draws)
-            call = next((x for x in bent if not variants.is_new(x) and trials.may_make(x)), None)
-            if call is None:  # those that it has met are too rare, and compiling is better than waiting
-                further = (self._space.settled(drawn()) for _ in range(_DRAWS_A_TURN))
-                call = variants.choose(filter(trials.may_make, further))
-        if call is None:
-            return None
+    def _attempt_drawn(self, draw: Callable[[], HuntCall]) -> HuntCall | None:
+        call = self._chosen_among(draw)
         # A known fault would hide what ordinary data has to show, and the judge is slow to find it again.
-        if not call.exact and self._suspects.foretell(call, ("values", "overrun", "precision")):
+        if call is None or (not call.exact and self._suspects.predict_failure(call, (*WRONG_DATA, "precision"))):
             return None
         self._attempt(call)
         return call
 
-    def _attempt_if_cheap(self, call: Call) -> Trial | None:
+    def _chosen_among(self, draw: Callable[[], HuntCall]) -> HuntCall | None:
+        """The first draw that can be made, unless the kernel compiles slowly. See variants.py for that."""
+        trials, variants = self._trials, self._trials.variants
+        if not trials.has_slow_compiler:
+            return next(self._admitted(draw), None)
+        if not trials.can_compile(_COMPILING_SHARE):
+            for call in self._admitted(lambda: variants.fitted(self._random, draw())):
+                if not variants.is_new(call):
+                    return call
+        # There is time for a new variant, or those that it has met are so rare that compiling is better than waiting.
+        return variants.choose(self._admitted(draw))
+
+    def _admitted(self, draw: Callable[[], HuntCall]) -> Iterator[HuntCall]:
+        calls = (self._operation.normalised(draw()) for _ in range(_DRAWS_A_TURN))
+        return filter(self._operation.admits, calls)
+
+    def _attempt_if_cheap(self, call: HuntCall) -> TriedCall | None:
         return self._attempt(call) if self._trials.can_afford(call, _COMPILING_SHARE) else None
 
-    def _attempt(self, call: Call) -> Trial | None:
+    def _attempt(self, call: HuntCall) -> TriedCall | None:
         """Every call comes through here. A failure that is explained, or one too many, loses its output."""
-        call = self._space.settled(call)
-        if self._suspects.foretell(call, FATAL):
+        call = self._operation.normalised(call)
+        if self._suspects.predict_failure(call, FATAL):
             return None
-        trial = self._trials.attempt(call)
-        if trial is None or trial is self._trials.last_crash:
+        tried = self._trials.attempt(call)
+        if tried is None or tried is self._trials.last_crash:
             return None
-        self._follower.note(trial)
-        if trial.wrong and self._suspects.explain(trial):
-            trial.result = None
-        elif trial.wrong:
-            self._unexplained.append(trial)
+        self._follower.note(tried)
+        self._reach.note(tried)
+        if tried.wrong and self._suspects.explain(tried):
+            tried.result = None
+        elif tried.wrong:
+            self._unexplained.append(tried)
             if len(self._unexplained) > _KEPT_FAILURES:
                 self._unexplained.popleft().result = None
-        return trial
+        return tried

@@ -1,49 +1,29 @@
-"""What the user asked to have searched: the calls that the kernel is meant to take."""
+"""The calls that are to be searched, and the reading of the arguments that give them."""
 
-from collections.abc import Mapping
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from gemmrepro.errors import InputError
-from gemmrepro.hunting.calls import FIELDS, SIZES, Call
-from gemmrepro.hunting.keywords import Choices, read_choices, read_sizes, whole_number
-from gemmrepro.hunting.layouts import LAID_OUT, placement_of_matrix
-from gemmrepro.operation.formats import FORMATS
-from gemmrepro.operation.operands import SIDES
+from gemmrepro.hunting.calls import DATA_FIELDS, HuntCall
 
-_MOST_ELEMENTS = 2**28  # of a, b and the output together
-_LONGEST_SPAN = 2**32  # elements; a case holds no longer matrix
-DEFAULT_MEMORY = 9 * 2**30
+Sizes = range | tuple[int, ...]  # rising
+Choices = dict[str, tuple[Any, ...]]
 
-# A dimension that means nothing in a call which lacks another one.
-_GOES_WITH = {
-    "beta": "c",
-    "alpha_is": "alpha",
-    "beta_is": "beta",
-    "groups": "group_ends",
-    **{f"{kind}_{name}": name for kind in ("layout", "padding", "offset") for name in LAID_OUT if name not in SIDES},
-}
+LARGEST_SIZE = 2**24
+DEFAULT_LARGEST = 2**17  # so that an index of 16 bits overflows on every axis, whether it is signed or not
 
 
 @dataclass(frozen=True)
 class Space:
-    sizes: dict[str, range]
-    choices: Choices  # the values of every other dimension; the first is the plainest, which shrinking aims for
-    options: tuple[str, ...]  # those of the choices that belong to the implementation, and not to the product
-    memory: int  # bytes that a matrix with a huge stride may span
-
-    @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> "Space":
-        keywords = {name: value for name, value in keywords.items() if value is not None}
-        multiple_of = whole_number("multiple_of", keywords.get("multiple_of", 1), least=1, most=4096)
-        choices = read_choices(keywords, multiple_of)
-        sizes = {name: read_sizes(name, keywords.get(name), multiple_of) for name in SIZES}
-        m, n, k = (sizes[name][0] for name in SIZES)
-        if m * k + k * n + m * n > _MOST_ELEMENTS:
-            raise InputError(f"the smallest call, {m} x {n} x {k}, has more than {_MOST_ELEMENTS:,} elements")
-        memory = whole_number("memory", keywords.get("memory", DEFAULT_MEMORY), least=2**31)
-        return cls(sizes, choices, tuple(keywords.get("options", ())), memory)
+    sizes: dict[str, Sizes]  # by axis
+    choices: Choices  # the values of all else that a call has. The first is the plainest, which shrinking aims for
+    options: tuple[str, ...] = ()  # those of the choices that belong to the implementation, and not to the operation
 
     @cached_property
     def varied(self) -> tuple[str, ...]:
@@ -53,64 +33,109 @@ class Space:
     def plainest(self) -> dict[str, Any]:
         return {name: values[0] for name, values in self.choices.items()}
 
-    def nearest(self, name: str, size: int) -> int:
-        """The allowed size that is next at or above this one, or else the largest."""
-        sizes = self.sizes[name]
-        place = -((sizes.start - size) // sizes.step)
-        return sizes[min(max(place, 0), len(sizes) - 1)]
+    @cached_property
+    def smallest_call(self) -> HuntCall:
+        return HuntCall({axis: sizes[0] for axis, sizes in self.sizes.items()} | self.plainest)
 
-    def needs(self, call: Call) -> set[str]:
-        """What a call has beyond the plainest one."""
+    def step(self, axis: str) -> int:
+        """Any two of its sizes are a multiple of this apart."""
+        sizes = self.sizes[axis]
+        return sizes.step if isinstance(sizes, range) else math.gcd(*(size - sizes[0] for size in sizes)) or 1
+
+    def nearest(self, axis: str, size: int) -> int:
+        """The allowed size that is next at or above this one, or else the largest."""
+        sizes = self.sizes[axis]
+        return sizes[min(bisect_left(sizes, size), len(sizes) - 1)]
+
+    def resized(self, call: HuntCall, axis: str, size: int) -> HuntCall:
+        return call.having(**{axis: self.nearest(axis, size)})
+
+    def needs(self, call: HuntCall) -> set[str]:
+        """The choices in which a call is not the plainest."""
         return {name for name in self.varied if call[name] != self.plainest[name]}
 
-    def settled(self, call: Call) -> Call:
-        """With the plainest value wherever a dimension has no effect, so that no rule can lean on it."""
-        idle = [name for name, needed in _GOES_WITH.items() if name in self.choices and not call.get(needed)]
-        if call.get("group_ends"):
-            idle.append("batches")
-        if call.get("large_values") and not _takes_large_values(call):
-            idle.append("large_values")
-        changes = {name: self.plainest[name] for name in idle if call.get(name) != self.plainest.get(name)}
-        return call.having(**changes) if changes else call
-
-    def admits(self, call: Call) -> bool:
-        if call.is_gated and (call.n % 2 or call.get("group_ends") == "n"):
-            return False
-        if call.m * call.k + call.k * call.n + call.m * call.n > _MOST_ELEMENTS:
-            return False
-        if any(call.format_of(side).startswith("uint") and not call.get(f"zero_{side}") for side in SIDES):
-            return False
-        huge = [side for side in SIDES if call.get(f"huge_{side}")]
-        return not huge or (len(huge) == 1 and self._fits(call, huge[0]))
-
-    def _fits(self, call: Call, side: str) -> bool:
-        place = placement_of_matrix(call, side)
-        span = place.offset + place.span(call.shape_of(side))
-        return place.lines > 1 and span < min(_LONGEST_SPAN, self.memory // FORMATS[call.format_of(side)].itemsize)
-
-    def brief(self, call: Call) -> dict[str, Any]:
-        """What `call` needs to make it again."""
-        kept = {*SIZES, "seed", *self.needs(call)} | (set() if call.exact else {"exact"})
+    def brief(self, call: HuntCall) -> dict[str, Any]:
+        """What `call_of` needs to make it again."""
+        kept = {*self.sizes, *self.needs(call), "seed"} | (set() if call.exact else {"exact"})
         return {name: value for name, value in call.to_dict().items() if name in kept}
 
-    def call(self, brief: Any) -> Call:
-        if not isinstance(brief, Mapping) or not set(SIZES) <= brief.keys() <= {*FIELDS, *self.choices}:
-            raise InputError("`only` must be a fault's `call`, such as {'m': 1, 'n': 1, 'k': 33}")
-        call = Call.of(self.plainest | dict(brief))
+    def call_of(self, brief: Mapping[str, Any]) -> HuntCall:
+        """From the argument `only`."""
+        if unknown := brief.keys() - {*self.sizes, *self.choices, *DATA_FIELDS}:
+            raise InputError(f"`only` has {min(map(str, unknown))}, which this search lacks; give its keyword too")
+        call = HuntCall.of(self.smallest_call.to_dict() | dict(brief))
         whole_number("seed", call.seed, least=0)
-        for name in SIZES:
-            if whole_number(name, call[name], least=1) not in self.sizes[name]:
-                raise InputError(f"`only` has {name} = {call[name]}, which lies outside the search; give {name}= too")
+        for axis, sizes in self.sizes.items():
+            if whole_number(axis, call[axis], least=0) not in sizes:
+                raise InputError(f"`only` has {axis} = {call[axis]}, which lies outside the search; give {axis}= too")
         for name, values in self.choices.items():
             if call[name] not in values:
                 raise InputError(f"`only` has {name} = {call[name]!r:.40}, which lies outside the search")
-        if not self.admits(call):
-            raise InputError("`only` has sizes that do not go with its other values")
         return call
 
 
-def _takes_large_values(call: Call) -> bool:
-    """They are there to show a passage through bf16, with its few bits, or through fp16, with its small range."""
-    passed_through = "bf16" if call.exact else "fp16"
-    formats = {call.format_of(name) for name in ("a", "b", "out")}
-    return not call.get("activation") and formats <= {"fp16", "bf16", "fp32", "fp64"} - {passed_through}
+def without_numpy(value: Any) -> Any:
+    """An argument with Python's own numbers and lists in place of NumPy's, at any depth."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {name: without_numpy(each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_numpy, value))
+    return value
+
+
+def is_whole_number(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def whole_number(name: str, value: Any, *, least: int, most: int | None = None) -> int:
+    if not is_whole_number(value) or value < least or (most is not None and value > most):
+        limits = f"of at least {least}" if most is None else f"from {least} to {most:,}"
+        raise InputError(f"{name} must be a whole number {limits}; it is {value!r:.40}")
+    return int(value)
+
+
+def multiples(step: int) -> range:
+    """The default sizes of an axis."""
+    return range(step, DEFAULT_LARGEST + 1, step)
+
+
+def read_sizes(axis: str, given: Any, *, least: int = 1) -> Sizes:
+    sizes: Sizes = ()
+    if is_whole_number(given):
+        sizes = range(given, given + 1)
+    elif isinstance(given, range) and given.step > 0:
+        sizes = given
+    elif isinstance(given, list | tuple) and all(map(is_whole_number, given)):
+        sizes = tuple(sorted(set(given)))
+    if not sizes or sizes[0] < least or sizes[-1] > LARGEST_SIZE:
+        raise InputError(
+            f"{axis} must be a size from {least} to {LARGEST_SIZE:,}, a list of such sizes, "
+            "or a rising range such as range(16, 513, 16)"
+        )
+    return sizes
+
+
+def read_values(name: str, given: Any, read: Callable[[str, Any], Any]) -> tuple[Any, ...]:
+    """Of one choice. A list is a set of values to vary, and `read` checks each."""
+    values = given if isinstance(given, list) else [given]
+    if not values:
+        raise InputError(f"{name} is an empty list; give at least one value")
+    return tuple(dict.fromkeys(read(name, value) for value in values))
+
+
+def read_options(given: Any, taken_names: Collection[str]) -> Choices:
+    """The kernel's own keywords."""
+    if not isinstance(given, Mapping):
+        raise InputError("options must give the values of each of the kernel's own keywords, as {'split': [1, 2]} does")
+    for name in given:
+        if not isinstance(name, str) or name in taken_names or name in DATA_FIELDS:
+            raise InputError(f"an option cannot be named {name!r:.40}")
+    return {name: read_values(f"option {name}", values, _option_value) for name, values in given.items()}
+
+
+def _option_value(name: str, value: Any) -> Any:
+    if not isinstance(value, str | int | float | tuple | None):
+        raise InputError(f"{name} must have numbers, text or tuples as values; it has {value!r:.40}")
+    return value

@@ -1,98 +1,107 @@
-"""Makes calls within a budget, decides which were wrong, and keeps the record."""
+"""Makes calls within a budget, has the oracle decide their outputs, and keeps the record."""
 
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from gemmrepro.hunting.calls import Call, Result, Runner
-from gemmrepro.hunting.inputs import cannot_round, operands_of
-from gemmrepro.hunting.quantities import HISTORY, row_of, what_ran
-from gemmrepro.hunting.space import Space
-from gemmrepro.hunting.variants import Variants
-from gemmrepro.judge.judgement import Judgement
-from gemmrepro.judge.verdict import judge
-from gemmrepro.operation.formats import FORMATS, Array
-from gemmrepro.operation.operands import Operands
+from gemmrepro.hunting.calls import CallResult, HuntCall, Runner
+from gemmrepro.hunting.operation import Assessment, HuntedOperation
+from gemmrepro.hunting.quantities import CallHistory, Quantity
+from gemmrepro.hunting.variants import CompiledVariants
+from gemmrepro.operation.formats import Array
 
-# How a call went wrong. `precision` is a wrong output on ordinary data.
-Kind = Literal["values", "precision", "overrun", "misshapen", "crash", "hang"]
-Allow = Sequence[str] | None
+# How a call went wrong. `values` is a wrong output on exact inputs, and `precision` is one on ordinary data. The
+# others are statuses of `CallResult`.
+Kind = Literal["values", "precision", "overrun", "misshapen", "raises", "crash", "hang"]
+FATAL: tuple[Kind, ...] = ("crash", "hang")  # each costs a process
 
-_KINDS: dict[str, Kind] = {"overran": "overrun", "misshapen": "misshapen", "crashed": "crash", "hung": "hang"}
 _SECONDS_BETWEEN_LINES = 5
 _HARMLESS_SHARE = 0.3  # of the time, for slow first calls
 # The judge takes as long as a hundred calls. This is its share of the time, or where that has no limit, of the calls.
 _JUDGING_SHARE = 0.15
 _CALLS_FOR_EACH_JUDGED = 100
 _JUDGED_AT_FIRST = 6
-_SHORTEST_TO_TELL_STEPS = 32  # K; a shorter sum has too few roundings to tell one narrow step from another
 
 
 @dataclass(frozen=True)
-class Settings:
+class SearchSettings:
     seconds: float = math.inf
     calls: float = math.inf
-    allow: Allow | Callable[[Call], Allow] = None
-    takes: Callable[[Call], bool] | None = None  # a call for which it is false is never made
-    operands: Callable[[Call], Operands] = operands_of  # those that the runner uses
     survives_crashes: bool = False
     compiles: bool = True  # false where a slow first call cannot mean that a variant was compiled
     progress: Callable[[str], None] | None = None
 
 
 @dataclass(eq=False)
-class Trial:
+class TriedCall:
     """A call that was made and decided."""
 
-    call: Call
+    call: HuntCall
     wrong: Kind | None
-    kernel: str
-    facts: Mapping[str, int]
-    history: tuple[bool, ...]  # whether each of `HISTORY` holds
-    result: Result | None = field(repr=False)  # of a wrong call, until the search has no more use for its output
-    is_news: bool = True  # false if it was set aside, or if the same call on other data has had the same outcome
+    row: dict[str, Any]  # the value of each quantity that a rule can name
+    signature: Hashable  # of the code that ran; None if the runner cannot tell
+    is_weak: bool  # a fault could well have gone unseen
+    result: CallResult | None = field(repr=False)  # of a wrong call, until the search has no more use for its output
+    is_duplicate: bool = False  # the same call on other data has had the same outcome
 
-    @property
-    def signature(self) -> Hashable:
-        return self.kernel, *sorted(self.facts.items())
+
+class UndecidedCall(NamedTuple):
+    call: HuntCall
+    cause: str
 
 
 class Trials:
-    def __init__(self, run: Runner, space: Space, settings: Settings) -> None:
-        self.space, self.settings = space, settings
+    def __init__(self, run: Runner, operation: HuntedOperation, settings: SearchSettings) -> None:
+        self.operation, self.space, self.settings = operation, operation.space, settings
         self.tried = 0
-        self.record: list[Trial] = []
-        self.refusals: Counter[str] = Counter()
-        self.undecided = 0
-        self.variants = Variants()
-        self.last_crash: Trial | None = None  # if it ended the search
+        self.outputs = 0  # calls that gave one
+        self.record: list[TriedCall] = []
+        self.refused: list[HuntCall] = []
+        self.refusals: Counter[str] = Counter()  # how often each message came
+        self.undecided: list[UndecidedCall] = []
+        self.last_crash: TriedCall | None = None  # if it ended the search
+        self.variants = CompiledVariants(operation)
+        shapes = {" and ".join(operation.quantity(axis).label for axis in axes): axes for axes in operation.tensor_axes}
+        self.history = CallHistory({"shape": tuple(self.space.sizes)} | shapes)
         self._run = run
-        self._shapes: set[tuple[int, ...]] = set()  # of whole calls, and of b
-        self._outcomes: set[int] = set()
-        self._last_shape: tuple[int, ...] = ()
-        self._wrong = 0
-        self._judged_outputs, self._judging_seconds = 0, 0.0  # on ordinary data
+        self._outcomes: set[int] = set()  # as hashes
+        self._judged_outputs = 0
+        self._judging_seconds = 0.0
         self._started = time.monotonic()
-        self._shown = 0.0
+        self._last_shown = 0.0
+
+    def quantity(self, name: str) -> Quantity:
+        return self.history.quantities.get(name) or self.operation.quantity(name)
+
+    # ---- The budget
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
     @property
+    def is_timed(self) -> bool:
+        """A search with no limit on its time never looks at the clock, so its seed alone fixes it."""
+        return self.settings.seconds < math.inf
+
+    @property
     def is_over(self) -> bool:
         return self.last_crash is not None or self.tried >= self.settings.calls or self.seconds >= self.settings.seconds
 
-    def may_make(self, call: Call) -> bool:
-        return self.space.admits(call) and (self.settings.takes is None or self.settings.takes(call))
-
     @property
     def has_slow_compiler(self) -> bool:
-        """See variants.py. A search with no limit on its time goes by its seed alone."""
-        return self.settings.compiles and self.settings.seconds < math.inf and not self.can_compile(_HARMLESS_SHARE)
+        """See variants.py."""
+        return self.settings.compiles and self.is_timed and not self.can_compile(_HARMLESS_SHARE)
+
+    def can_compile(self, share: float) -> bool:
+        """Whether compiling has had less than this share of the time."""
+        return self.variants.seconds <= share * self.seconds
+
+    def can_afford(self, call: HuntCall, share: float) -> bool:
+        return not self.has_slow_compiler or self.can_compile(share) or not self.variants.is_new(call)
 
     @property
     def needs_the_judge(self) -> bool:
@@ -101,113 +110,74 @@ class Trials:
 
     @property
     def can_judge(self) -> bool:
-        if self.settings.seconds < math.inf and self._judged_outputs >= _JUDGED_AT_FIRST:
+        if self.is_timed and self._judged_outputs >= _JUDGED_AT_FIRST:
             return self._judging_seconds <= _JUDGING_SHARE * self.seconds
         return self._judged_outputs < _JUDGED_AT_FIRST + self.tried / _CALLS_FOR_EACH_JUDGED
 
-    def can_compile(self, share: float) -> bool:
-        """Whether compiling has had less than this share of the time."""
-        return self.variants.seconds <= share * self.seconds
+    # ---- Calls
 
-    def can_afford(self, call: Call, share: float) -> bool:
-        return not self.has_slow_compiler or self.can_compile(share) or not self.variants.is_new(call)
-
-    def attempt(self, call: Call, *, is_repeat: bool = False) -> Trial | None:
+    def attempt(self, call: HuntCall, *, is_repeat: bool = False) -> TriedCall | None:
         """None unless the call was made and decided. A repeat is no new evidence, and is left out of the record."""
-        if self.is_over or not self.may_make(call):
+        if self.is_over or not self.operation.admits(call):
             return None
+        result = self._made(call)
+        if result.status == "refused":
+            self.refused.append(call)
+            self.refusals[result.message] += 1
+            return None
+        history = self.history.add(call)
+
+        wrong: Kind | None = None
+        if result.status != "ran":
+            wrong = result.status
+        elif result.output is not None:
+            assessment = self._assessed(call, result.output)
+            if assessment.decision == "undecided":
+                self.undecided.append(UndecidedCall(call, assessment.cause))
+                return None
+            if assessment.decision == "fail":
+                wrong = "values" if call.exact else "precision"
+
+        row = self.operation.quantities_of(call, result.facts) | history
+        signature = (result.kernel, *sorted(result.facts.items())) if result.kernel or result.facts else None
+        tried = TriedCall(call, wrong, row, signature, self.operation.is_weak(call), result if wrong else None)
+        if wrong in FATAL and not self.settings.survives_crashes:
+            self.last_crash = tried
+        elif not is_repeat:
+            outcome = hash((call.having(seed=0), wrong, *row.values()))
+            tried.is_duplicate = outcome in self._outcomes
+            self._outcomes.add(outcome)
+            self.record.append(tried)
+        return tried
+
+    def set_aside(self, tried: TriedCall, cause: str) -> None:
+        """Counts a call that looked wrong as undecided."""
+        self.record.remove(tried)
+        self.undecided.append(UndecidedCall(tried.call, cause))
+        tried.wrong = None
+
+    def _made(self, call: HuntCall) -> CallResult:
         started = time.monotonic()
         result = self._run(call)
         # The very first call also loads libraries, and a crash costs a new process.
-        time_counts = self.tried > 0 and result.status not in ("crashed", "hung")
+        time_counts = self.tried > 0 and result.status not in FATAL
         self.variants.note(call, time.monotonic() - started if time_counts else 0)
         self.tried += 1
+        self.outputs += result.output is not None
         self._show_progress()
-        if result.status == "refused":
-            self.refusals[result.message] += 1
-            return None
-        history = self._note_shape(call)
-        is_wrong = result.status in _KINDS or self._is_wrong(call, result)
-        if is_wrong is None:
-            self.undecided += 1
-            return None
-        wrong = _KINDS.get(result.status, "values" if call.exact else "precision") if is_wrong else None
-        trial = Trial(call, wrong, result.kernel, result.facts, history, result if is_wrong else None)
-        if wrong in ("crash", "hang") and not self.settings.survives_crashes:
-            self.last_crash = trial
-        elif not is_repeat:
-            outcome = hash((call.having(seed=0), wrong, history))
-            trial.is_news = outcome not in self._outcomes
-            self._outcomes.add(outcome)
-            self.record.append(trial)
-            self._wrong += is_wrong
-        return trial
+        return result
 
-    def row(self, trial: Trial) -> dict[str, Any]:
-        ran = what_ran(trial.call, trial.facts)
-        return row_of(self.space, trial.call) | ran | dict(zip(HISTORY, map(str, trial.history), strict=True))
-
-    def confirm(self, trial: Trial, result: Result) -> tuple[bool, Judgement | None]:
-        """Whether the CPU finds it wrong too. If not, the device's reference erred, and the record is mended."""
-        if result.output is None:
-            return True, None
-        is_wrong, judgement = self._judged(trial.call, result.output, search=not trial.call.exact)
-        if trial.wrong == "overrun":
-            return True, judgement if is_wrong else None
-        if not is_wrong:
-            trial.wrong = None
-        return bool(is_wrong), judgement
-
-    def set_aside(self, trial: Trial) -> None:
-        """Counts a call that looked wrong as undecided."""
-        trial.wrong, trial.is_news = None, False
-        self.undecided += 1
-
-    def is_proof(self, call: Call, out: Array) -> bool:
-        """Whether one wrong element proves a fault."""
-        has_fractions = call.get("scale_out") and out.dtype.kind in "iu"
-        is_quantised = out.itemsize == 1 or "quantised-inputs" in (self._allow(call) or ())
-        is_too_narrow = call.get("large_values") and out.dtype == FORMATS["bf16"]
-        return cannot_round(call) and not (has_fractions or is_quantised or is_too_narrow)
-
-    def _note_shape(self, call: Call) -> tuple[bool, ...]:
-        history = call.shape == self._last_shape, call.shape in self._shapes, (call.k, call.n) in self._shapes
-        self._shapes |= {call.shape, (call.k, call.n)}
-        self._last_shape = call.shape
-        return history
-
-    def _is_wrong(self, call: Call, result: Result) -> bool | None:
-        if result.status == "equal" or result.output is None:
-            return False
-        if result.status == "differs" and self.is_proof(call, result.output):
-            return True
-        is_wrong, _ = self._judged(call, result.output, search=False)
-        if is_wrong is None:  # a plan that gives every bit may settle it
-            is_wrong, _ = self._judged(call, result.output, search=True)
-        return is_wrong
-
-    def _judged(self, call: Call, out: Array, *, search: bool) -> tuple[bool | None, Judgement]:
-        operands, allow = self.settings.operands(call), self._allow(call)
-        if self.is_proof(call, out):
-            judgement = judge(operands, out, search=False, allow=[])
-            return judgement.errors.misrounded > 0 or judgement.errors.non_finite > 0, judgement
+    def _assessed(self, call: HuntCall, out: Array) -> Assessment:
         started = time.monotonic()
-        judgement = judge(operands, out, search=search, allow=allow)
-        if not call.exact:
+        assessment = self.operation.assess(call, out)
+        if assessment.needed_judge and not call.exact:
             self._judged_outputs += 1
             self._judging_seconds += time.monotonic() - started
-        if judgement.verdict == "inconclusive":
-            return None, judgement
-        # Small whole numbers are poor evidence of a narrow step, and in a short sum one step looks like another.
-        tells_steps = not call.exact and (not allow or call.k >= _SHORTEST_TO_TELL_STEPS)
-        return judgement.verdict == "defect" or (judgement.permitted is False and tells_steps), judgement
-
-    def _allow(self, call: Call) -> Allow:
-        allow = self.settings.allow
-        return allow(call) if callable(allow) else allow
+        return assessment
 
     def _show_progress(self) -> None:
-        if self.settings.progress and self.seconds - self._shown >= _SECONDS_BETWEEN_LINES:
-            self._shown = self.seconds
-            counts = f"{self._wrong:,} wrong, {self.refusals.total():,} refused"
+        if self.settings.progress and self.seconds - self._last_shown >= _SECONDS_BETWEEN_LINES:
+            self._last_shown = self.seconds
+            wrong = sum(each.wrong is not None for each in self.record)
+            counts = f"{wrong:,} wrong, {len(self.refused):,} refused"
             self.settings.progress(f"{self.tried:,} calls in {self.seconds:.0f} s, {counts}")

@@ -1,104 +1,100 @@
 """Keeps a kernel that is compiled on demand from spending the whole search in its compiler.
 
 Triton compiles a variant for each combination of its integer arguments being 1, a multiple of 16, or neither, and of
-its pointers being aligned to 16 bytes or not. A plain product has over a thousand such variants, and a search has time
-for a few dozen. So it notes how long the first call of each took. While that is too large a share of its time, it bends
-its draws to fit the variants that it has met. When there is time for another, it takes the one that adds the most.
+its pointers being aligned to 16 bytes or not. A plain kernel has over a thousand such variants, and a search has time
+for a few dozen. So it notes how long the first call of each took. While that is too large a share of its time, it fits
+its draws to the variants that it has met. When there is time for another, it takes the one that adds the most.
 """
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from itertools import combinations, islice
 from random import Random
+from typing import Literal
 
-from gemmrepro.hunting.calls import SIZES, Call
-from gemmrepro.hunting.drawing import round_up
-from gemmrepro.hunting.layouts import placement_of_matrix
-from gemmrepro.hunting.space import Space
-from gemmrepro.operation.formats import FORMATS
-from gemmrepro.operation.operands import SIDES
+from gemmrepro.hunting.calls import HuntCall
+from gemmrepro.hunting.layouts import GAPS, round_up
+from gemmrepro.hunting.operation import HuntedOperation
 
 _ALIGNMENT = 16
 _SHORTEST_COMPILE = 0.1  # seconds; a small call takes a thousandth, and Triton's compiler several tenths
-_RIVALS = 80
-_CHOSEN_WITH_CARE = 30  # variants, which between them have nearly all pairs
-_ONLY_DATA = ("nan_around", "large_values", "alpha_is", "beta_is")
-_IN_THE_PLACEMENT = tuple(f"{kind}_{side}" for kind in ("layout", "padding", "offset") for side in SIDES)
+_RIVALS = 80  # calls that are drawn, of which one is chosen
+_CHOSEN_WITH_CARE = 30  # variants, which between them have nearly all pairs of traits
 
 
-class Variants:
-    def __init__(self) -> None:
+class CompiledVariants:
+    def __init__(self, operation: HuntedOperation) -> None:
         self.seconds = 0.0  # that first calls took, of those which were slow
+        self._operation, self._space = operation, operation.space
+        self._code_choices = [name for name in self._space.choices if name not in operation.data_choices]
         self._met: set[Hashable] = set()
-        self._chosen: list[Call] = []  # a call of each variant that the draws are bent to
+        self._chosen: list[HuntCall] = []  # a call of each variant that the draws are fitted to
         self._pairs: set[Hashable] = set()  # of traits that those calls have
 
-    def is_new(self, call: Call) -> bool:
-        return _variant(call) not in self._met
+    def is_new(self, call: HuntCall) -> bool:
+        return self._variant(call) not in self._met
 
-    def note(self, call: Call, seconds: float) -> None:
-        variant = _variant(call)
+    def note(self, call: HuntCall, seconds: float) -> None:
+        variant = self._variant(call)
         if variant not in self._met and seconds >= _SHORTEST_COMPILE:
             self.seconds += seconds
         self._met.add(variant)
 
-    def choose(self, draws: Iterator[Call]) -> Call | None:
+    def choose(self, draws: Iterator[HuntCall]) -> HuntCall | None:
         """The call with the most pairs of traits that no chosen one had. A pair counts as often as it was drawn."""
         drawn = list(islice(draws, _RIVALS if len(self._chosen) < _CHOSEN_WITH_CARE else 1))
         if not drawn:
             return None
-        pairs = [set(combinations(enumerate(_traits(call)), 2)) - self._pairs for call in drawn]
-        counts = Counter(pair for each in pairs for pair in each)
-        best = max(range(len(drawn)), key=lambda index: sum(counts[pair] for pair in pairs[index]))
-        self._pairs |= pairs[best]
+        new_pairs = [set(combinations(enumerate(self._traits(call)), 2)) - self._pairs for call in drawn]
+        counts = Counter(pair for pairs in new_pairs for pair in pairs)
+        best = max(range(len(drawn)), key=lambda index: sum(counts[pair] for pair in new_pairs[index]))
+        self._pairs |= new_pairs[best]
         self._chosen.append(drawn[best])
         return drawn[best]
 
-    def bent(self, space: Space, random: Random, call: Call) -> Call:
-        """With the choices of a chosen call, and sizes that are aligned as its are. Strides may still differ."""
-        if not self._chosen:
+    def fitted(self, random: Random, call: HuntCall) -> HuntCall:
+        """A new variant gets the choices of a chosen call, and its alignment of sizes. Strides may still differ."""
+        if not self._chosen or not self.is_new(call):
             return call
         model = random.choice(self._chosen)
-        changes = {name: value for name, value in model.choices.items() if name not in _ONLY_DATA}
-        for name in SIZES:
-            size = call[name]
-            if model[name] == 1:
-                size = 1
-            elif model[name] % _ALIGNMENT == 0:
+        changes = {name: model[name] for name in self._code_choices}
+        for axis in self._space.sizes:
+            size = call[axis]
+            if model[axis] <= 1:
+                size = model[axis]
+            elif _class_of(model[axis]) == "aligned":
                 size = round_up(size, _ALIGNMENT)
-            elif _kind(size) != _kind(model[name]):
+            elif _class_of(size) != "other":
                 size += random.choice((1, 8))
-            changes[name] = space.nearest(name, size)
+            changes[axis] = self._space.nearest(axis, size)
         return call.having(**changes)
 
+    def realigned(self, call: HuntCall) -> Iterator[HuntCall]:
+        """The variants that tell a rule the most: each has one size aligned that was not, or the reverse."""
+        for axis in reversed(self._operation.shape_axes):
+            size = call[axis]
+            yield self._space.resized(call, axis, round_up(size, _ALIGNMENT) if size % _ALIGNMENT else size + 1)
 
-def realigned(space: Space, call: Call) -> Iterator[Call]:
-    """The variants that tell a rule the most: each has one size aligned that was not, or the reverse."""
-    for name in ("k", "n", "m"):
-        size = call[name] + 1 if call[name] % _ALIGNMENT == 0 else round_up(call[name], _ALIGNMENT)
-        yield call.having(**{name: space.nearest(name, size)})
+    def _variant(self, call: HuntCall) -> Hashable:
+        integers = [call[axis] for axis in self._space.sizes]
+        are_aligned, in_the_strides = [], set()
+        for tensor, place in self._operation.placements(call).items():
+            integers += place.strides
+            are_aligned.append(place.offset * place.itemsize % _ALIGNMENT == 0)
+            in_the_strides |= {f"{kind}_{tensor}" for kind in ("layout", *GAPS)}
+        others = [call[name] for name in self._code_choices if name not in in_the_strides]
+        return (*map(_class_of, integers), *are_aligned, *others)
+
+    def _traits(self, call: HuntCall) -> list[Hashable]:
+        traits: list[Hashable] = [_class_of(call[axis]) for axis in self._space.sizes]
+        # Fast paths need every size to be aligned, or all but the first, which is any number of tokens.
+        are_aligned = [_class_of(size) == "aligned" for size in self._operation.shape(call)]
+        traits += [all(are_aligned), all(are_aligned[1:])]
+        for name in self._code_choices:
+            is_gap = name.partition("_")[0] in GAPS and name not in self._space.options
+            traits.append((call[name] == 0, call[name] % 8 == 0) if is_gap else call[name])
+        return traits
 
 
-def _kind(number: int) -> tuple[bool, bool]:
-    return number == 1, number % _ALIGNMENT == 0
-
-
-def _variant(call: Call) -> Hashable:
-    numbers, aligned = [*call.shape], []
-    for side in SIDES:
-        place = placement_of_matrix(call, side)
-        numbers += place.strides
-        aligned.append(place.offset * FORMATS[call.format_of(side)].itemsize % _ALIGNMENT == 0)
-    others = [value for name, value in call.choices.items() if name not in (*_ONLY_DATA, *_IN_THE_PLACEMENT)]
-    return (*map(_kind, numbers), *aligned, *others)
-
-
-def _traits(call: Call) -> list[Hashable]:
-    m, n, k = map(_kind, call.shape)
-    traits: list[Hashable] = [m, n, k, n == k == _kind(_ALIGNMENT), m == n == k == _kind(_ALIGNMENT)]  # for fast paths
-    for name, value in call.choices.items():
-        if name.startswith(("padding_", "offset_")) and isinstance(value, int):
-            traits.append((value == 0, value % 8 == 0))
-        elif name not in _ONLY_DATA:
-            traits.append(value)
-    return traits
+def _class_of(integer: int) -> Literal["one", "aligned", "other"]:
+    return "one" if integer == 1 else "other" if integer % _ALIGNMENT else "aligned"

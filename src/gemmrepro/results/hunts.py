@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from gemmrepro import atomic
 from gemmrepro.errors import InputError, require_version
 
-VERSION = 1
+VERSION = 3  # there was no version 2. Version 1 lacks the fields that are marked below
 
 
 class _Record(BaseModel):
@@ -22,9 +22,10 @@ class StoredFault(_Record):
     symptom: str  # a code that failures of one mistake share
     rule: str
     cause: str
-    shape: tuple[int, int, int]  # of the smallest call that was seen to fail
+    shape: tuple[int, ...]  # of the smallest call that was seen to fail
     call: dict[str, Any]  # that call
     kernel: str  # what ran for it, where that is known
+    needs_repeats: bool = False  # that call may be right the first time; since version 3
     case: str = ""  # its case file, relative to the hunt's; empty if no case can say that call
 
 
@@ -41,6 +42,8 @@ class Searched(_Record):
     seconds: float = 0
     refusals: dict[str, int] = {}  # the commonest messages, and how often each came
     gaps: list[str] = []  # why finding no fault would not be a pass
+    left_out: list[str] = []  # what was refused altogether, or was too large to try; since version 3
+    largest: dict[str, int] = {}  # size that was checked, by axis; since version 3
     libraries: dict[str, str] = {}  # the version that each loaded library reported
     faults: list[StoredFault] = []
 
@@ -75,7 +78,7 @@ class Hunt(_Record):
     def read(cls, path: Path) -> Self:
         try:
             data = json.loads(path.read_bytes())
-            require_version(path, data["version"], VERSION)
+            require_version(path, data["version"], 1, VERSION)
             return cls.model_validate(data)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, ValidationError):
             raise InputError(f"{path}: is damaged, or no stored hunt; delete it, and hunt again") from None

@@ -10,9 +10,9 @@ from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.checks import Check, Subjects
 from gemmrepro.analysis.environments import Environment, grouped
 from gemmrepro.analysis.points import Points
-from gemmrepro.hunting.conditions import Quantity
-from gemmrepro.hunting.quantities import quantity_named, splitting
-from gemmrepro.hunting.rules import COVER_ALL, Evidence, Rule, fit
+from gemmrepro.hunting.product.quantities import quantity_named, splitting
+from gemmrepro.hunting.quantities import Quantity
+from gemmrepro.hunting.rules import COVER_ALL, CallTable, Rule, fit
 
 _FEWEST_FAILURES = 3
 _OTHER_AXES = {"batch": Quantity("the batch", "amount"), "sparsity": Quantity("the sparsity", "category")}
@@ -79,7 +79,7 @@ def _rule(data: CaseResults, check: Check, sweep: pd.DataFrame) -> Rule | None:
     calls = _calls(data, check, sweep)
     columns = {name: np.array([call[name] for call in calls]) for name in calls[0]}
     quantities = {name: _quantity(name) for name, column in columns.items() if len(np.unique(column)) > 1}
-    evidence = Evidence(quantities, columns, wrong, weak=np.zeros_like(wrong))
+    evidence = CallTable(quantities, columns, wrong, weak=np.zeros_like(wrong))
     clause, _ = fit(evidence, [evidence.row(int(wrong.argmax()))], COVER_ALL)
     return Rule.of(evidence, [clause]) if clause else None
 

@@ -1,23 +1,28 @@
-"""Reads and checks the keywords that say what is to be searched. A list is a set of values to vary."""
+"""Reads and checks the keywords that say which products are to be searched. A list is a set of values to vary."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from gemmrepro.errors import InputError
-from gemmrepro.hunting.calls import FIELDS, SIZES
-from gemmrepro.hunting.layouts import HUGE, LAID_OUT, LAYOUTS
+from gemmrepro.hunting.layouts import GAPS, HUGE, LAYOUTS
+from gemmrepro.hunting.product.problems import AXES, LAID_OUT
+from gemmrepro.hunting.space import (
+    DEFAULT_LARGEST,
+    Choices,
+    Space,
+    multiples,
+    read_options,
+    read_sizes,
+    read_values,
+    whole_number,
+)
 from gemmrepro.operation.activations import activation_named
 from gemmrepro.operation.formats import canonical
 from gemmrepro.operation.operands import OPERAND_NAMES, SIDES, companions
 
-Choices = dict[str, tuple[Any, ...]]
-
-LARGEST_SIZE = 2**24
-_DEFAULT_LARGEST = {"m": 8192, "n": 8192, "k": 65536}
-_MOST_EXTRA = 4096  # batches, groups, or elements of padding or offset
-_GAPS = (0, 1, 2, 3, 4, 8, 16, 32, 64)  # the default paddings and offsets, times `multiple_of`
-_BATCHES = (0, 1, 2, 3, 5)
+_MOST_EXTRA = 4096  # groups, or elements of padding, offset or alignment
+_USUAL_GAPS = (0, 1, 2, 3, 4, 8, 16, 32, 64)  # the default paddings and offsets, times `multiple_of`
 _GROUPS = (1, 2, 3, 5, 8)
 _SPECIAL_VALUES = {"alpha": (None, 1), "beta": (None, 0, 1)}  # kernels have paths of their own for these
 _FORMATS = (
@@ -34,37 +39,36 @@ _SWITCHES = {
 }
 
 
-def whole_number(name: str, value: Any, *, least: int, most: int | None = None) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least or value > (most or value):
-        limits = f"from {least} to {most:,}" if most else f"of at least {least}"
-        raise InputError(f"{name} must be a whole number {limits}; it is {value!r:.40}")
-    return value
-
-
-def read_sizes(name: str, given: Any, multiple_of: int) -> range:
-    if given is None:
-        return range(multiple_of, max(_DEFAULT_LARGEST[name], multiple_of) + 1, multiple_of)
-    if isinstance(given, int):
-        given = range(given, given + 1)
-    if not isinstance(given, range) or not given or given.step < 0 or given[0] < 1 or given[-1] > LARGEST_SIZE:
-        raise InputError(
-            f"{name} must be a size or a rising range of sizes from 1 to {LARGEST_SIZE:,}, such as range(16, 513, 16)"
-        )
-    return given
-
-
-def read_choices(keywords: Mapping[str, Any], multiple_of: int) -> Choices:
-    """The values that each dimension but the sizes may take, with the plainest first."""
-    if unexpected := keywords.keys() - set(_KEYWORDS):
+def read_space(keywords: Mapping[str, Any]) -> Space:
+    """A keyword that is None has its default."""
+    given = {"dtype": "fp16"} | {name: value for name, value in keywords.items() if value is not None}
+    if unexpected := given.keys() - set(_KEYWORDS):
         raise TypeError(f"unexpected argument {min(unexpected)!r}; docs/hunting.md lists those that the search takes")
-    given = {"dtype": "fp16"} | dict(keywords)
-    if isinstance(given.get("batches"), bool):
-        given["batches"] = list(_BATCHES) if given["batches"] else 0
-    choices = {name: _values(name, given[name], read) for name, read in _READERS.items() if name in given}
-    switches = {name: _switch(name, given.get(name, default)) for name, default in _SWITCHES.items()}
+    multiple_of = whole_number("multiple_of", given.get("multiple_of", 1), least=1, most=_MOST_EXTRA)
+    sizes = {axis: read_sizes(axis, given.get(axis, multiples(multiple_of))) for axis in AXES}
+    batches = given.get("batches", False)
+    if batches is True:
+        sizes["batches"] = range(DEFAULT_LARGEST + 1)  # 0 stands for no batch dimension
+    elif batches is not False:
+        sizes["batches"] = read_sizes("batches", batches, least=0)
 
+    choices = {name: _values(name, given[name], read) for name, read in _READERS.items() if name in given}
+    choices |= {name: values for name, values in _defaults(given, choices, multiple_of).items() if name not in choices}
+    _check_together(choices, has_batches=any(sizes.get("batches", ())))
+    options = read_options(given.get("options", {}), taken_names=(*_KEYWORDS, *SIDES, *_OWN_CHOICES))
+    return Space(sizes, choices | options, tuple(options))
+
+
+def _values(name: str, given: Any, read: Callable[[str, Any], Any]) -> tuple[Any, ...]:
+    is_one_block = name.startswith("block") and isinstance(given, list) and all(isinstance(x, int) for x in given)
+    return read_values(name, tuple(given) if is_one_block else given, read)
+
+
+def _defaults(given: Mapping[str, Any], choices: Choices, multiple_of: int) -> Choices:
+    """What is varied without being asked for, with the plainest value first."""
+    switches = {name: _switch(name, given.get(name, default)) for name, default in _SWITCHES.items()}
     defaults: Choices = {}
-    gaps = tuple(gap * multiple_of for gap in _GAPS)
+    gaps = tuple(gap * multiple_of for gap in _USUAL_GAPS)
     for side in SIDES:
         defaults[f"layout_{side}"] = ("row", "column") if switches["layouts"] else ("row",)
         defaults[f"padding_{side}"] = gaps if switches["padding"] else (0,)
@@ -74,64 +78,28 @@ def read_choices(keywords: Mapping[str, Any], multiple_of: int) -> Choices:
     defaults |= {name: (False, True) for name in ("nan_around", "large_values") if switches[name]}
     defaults |= {f"{name}_is": values for name, values in _SPECIAL_VALUES.items() if any(choices.get(name, ()))}
     if any(choices.get("group_ends", ())):
-        defaults |= {"groups": _GROUPS, "multiple_of": (multiple_of,)}
-    choices |= {name: values for name, values in defaults.items() if name not in choices}
-    _check_together(choices)
-    return choices | _options(given.get("options", {}))
+        defaults |= {"groups": _GROUPS, "empty_groups": (False, True), "multiple_of": (multiple_of,)}
+    return defaults
 
 
-def _values(name: str, given: Any, read: Callable[[str, Any], Any]) -> tuple[Any, ...]:
-    is_one_block = name.startswith("block") and isinstance(given, list) and all(isinstance(x, int) for x in given)
-    values = given if isinstance(given, list) and not is_one_block else [given]
-    if not values:
-        raise InputError(f"{name} is an empty list; give at least one value")
-    return tuple(dict.fromkeys(read(name, value) for value in values))
-
-
-def _check_together(choices: Choices) -> None:
+def _check_together(choices: Choices, *, has_batches: bool) -> None:
     def has(name: str) -> bool:
         return any(choices.get(name, ()))
 
     if has("beta") and not has("c"):
         raise InputError("beta multiplies c, so give c=True too")
-    if has("batches") and all(choices.get("group_ends", [False])):
+    if has_batches and all(choices.get("group_ends", [False])):
         raise InputError("a grouped product has no batches; give either batches or group_ends")
     for side in SIDES:
         has_blocks = True in (value for name in companions(side) for value in choices.get(name, ()))
         if has(f"block_{side}") and (not has_blocks or choices.get(f"scale_{side}") == ("tensor",)):
             raise InputError(f"block_{side} needs scale_{side}=True")
-        formats = choices["dtype"] if side == "a" else choices.get("dtype_b", choices["dtype"])
-        for unsigned in ("uint4", "uint8"):
-            if unsigned in formats and not has(f"zero_{side}"):
-                raise InputError(f"{unsigned} holds no negative terms without a zero point, so give zero_{side}=True")
     for tensor in LAID_OUT[len(SIDES) :]:
         for name in (f"layout_{tensor}", f"padding_{tensor}", f"offset_{tensor}"):
             if name in choices and not has(tensor):
                 raise InputError(f"{name} needs {tensor}=True")
     if "broadcast" in choices.get("layout_out", ()):
         raise InputError("layout_out cannot be broadcast, since each row of the output needs memory of its own")
-
-
-def _options(given: Any) -> Choices:
-    def read(name: str, value: Any) -> Any:
-        if not isinstance(value, str | int | float | tuple | None):
-            raise InputError(f"option {name} must have numbers, text or tuples as values; it has {value!r:.40}")
-        return value
-
-    if not isinstance(given, Mapping):
-        raise InputError("options must give the values of each of the kernel's own keywords, as {'split': [1, 2]} does")
-    for name in given:
-        if not isinstance(name, str) or name in (
-            *_KEYWORDS,
-            *FIELDS,
-            *SIDES,
-            "huge_a",
-            "huge_b",
-            "alpha_is",
-            "beta_is",
-        ):
-            raise InputError(f"an option cannot be named {name!r:.40}")
-    return {name: _values(f"option {name}", values, lambda _, x: read(name, x)) for name, values in given.items()}  # noqa: B023
 
 
 def _switch(name: str, value: Any) -> bool:
@@ -162,7 +130,7 @@ def _activation(name: str, value: Any) -> Any:
 
 
 def _cut_axis(name: str, value: Any) -> Any:
-    return "m" if value is True else _one_of((False, True, *SIZES), name, value)
+    return "m" if value is True else _one_of((False, True, *AXES), name, value)
 
 
 def _block(name: str, block: Any) -> tuple[int, int] | None:
@@ -182,9 +150,9 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "activation": _activation,
     "group_ends": _cut_axis,
     "groups": partial(whole_number, least=1, most=_MOST_EXTRA),
-    "batches": _extra,
     "sparsity": partial(_one_of, (None, "2:4")),
     **{f"layout_{name}": partial(_one_of, LAYOUTS) for name in LAID_OUT},
-    **{f"{kind}_{name}": _extra for kind in ("padding", "offset") for name in LAID_OUT},
+    **{f"{kind}_{name}": _extra for kind in GAPS for name in LAID_OUT},
 }
-_KEYWORDS = (*SIZES, "multiple_of", "memory", "options", *_SWITCHES, *_READERS)
+_KEYWORDS = (*AXES, "batches", "multiple_of", "memory", "options", *_SWITCHES, *_READERS)
+_OWN_CHOICES = ("huge_a", "huge_b", "alpha_is", "beta_is", "empty_groups")  # which no keyword gives

@@ -1,0 +1,139 @@
+"""What a search has covered: how it reaches far along each axis, and what it leaves open when it ends."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from random import Random
+
+from gemmrepro.hunting.calls import HuntCall
+from gemmrepro.hunting.drawing import ALIGNMENTS, MOST_WORK, stretched
+from gemmrepro.hunting.trials import Trials, TriedCall, UndecidedCall
+from gemmrepro.operation.operands import spell_shape
+
+FAR = 2**16  # past this, an index of 16 bits has overflowed, and a CUDA grid's second dimension has run out
+
+_LEAST_STRETCHED = 2**13  # the usual draws cover the sizes below this
+_MOST_ATTEMPTS = 9  # to get one call past `FAR` decided, after which the kernel is taken to refuse them
+_MOST_WORK_AT_FIRST = 2**26  # of such a call; it then takes a few seconds, and about a gigabyte
+_RECENT = 50  # calls, of which one that was right is stretched
+_DRAWS = 8  # to find a call that can be made
+_FAR_SHARE = 0.2  # of the time
+
+_FEWEST_CHECKED = 30  # by then each layout, and a size on each side of a tile's edge, has most likely been drawn
+_MOST_REFUSED = 0.9
+_MOST_UNDECIDED = 0.1  # of all outputs
+
+
+class Reach:
+    """Stretches one size of a call that was right. That is how sizes past 2^16 stay quick, even on a CPU."""
+
+    def __init__(self, trials: Trials, random: Random, attempt: Callable[[HuntCall], TriedCall | None]) -> None:
+        self._trials, self._operation, self._random, self._attempt = trials, trials.operation, random, attempt
+        sizes = trials.space.sizes
+        self._long_axes = [axis for axis in sizes if sizes[axis][-1] > _LEAST_STRETCHED]
+        self.unreached = [axis for axis in sizes if sizes[axis][-1] > FAR]  # no call past `FAR` has been decided
+        self.too_large: set[str] = set()  # axes on which the other sizes leave no room for such a call
+        self._attempts: Counter[str] = Counter()
+        self._turns = 0
+        self._seconds = 0.0
+
+    def note(self, tried: TriedCall) -> None:
+        self.unreached = [axis for axis in self.unreached if tried.call[axis] <= FAR]
+
+    @property
+    def wanted_axes(self) -> list[str]:
+        """Those that a pass still needs a long call on."""
+        return [axis for axis in self.unreached if self._attempts[axis] < _MOST_ATTEMPTS and axis not in self.too_large]
+
+    @property
+    def has_time(self) -> bool:
+        is_within_share = not self._trials.is_timed or self._seconds <= _FAR_SHARE * self._trials.seconds
+        return bool(self._long_axes) and is_within_share
+
+    def try_a_wanted_axis(self) -> None:
+        axis = min(self.wanted_axes, key=self._attempts.__getitem__)
+        # A kernel that refused the last call may need its other sizes to stay aligned, whatever that costs.
+        alignments = ALIGNMENTS[: len(ALIGNMENTS) - self._attempts[axis] % len(ALIGNMENTS)]
+        self._attempts[axis] += 1
+        was_made = self._stretch(axis, FAR, alignments, _MOST_WORK_AT_FIRST)
+        if not was_made and alignments == ALIGNMENTS:
+            self.too_large.add(axis)
+
+    def try_any_axis(self) -> None:
+        axis = self._long_axes[self._turns % len(self._long_axes)]
+        self._turns += 1
+        end = self._trials.space.sizes[axis][-1]
+        powers = [2**bits for bits in range(end.bit_length()) if _LEAST_STRETCHED <= 2**bits < end]
+        past = self._random.choice(powers + powers[-2:] * 2)  # the last two most often
+        self._stretch(axis, past, ALIGNMENTS, 2 * MOST_WORK)
+
+    def _stretch(self, axis: str, past: int, alignments: Sequence[int], most_work: int) -> bool:
+        """Whether it found a call to make."""
+        operation, random, started = self._operation, self._random, self._trials.seconds
+        models = [each.call for each in self._trials.record[-_RECENT:] if each.call.exact and not each.wrong]
+        for draw in range(_DRAWS):
+            model = random.choice(models) if models and draw < _DRAWS / 2 else operation.draw(random)
+            call = operation.normalised(stretched(operation, random, model, axis, past, alignments))
+            if call[axis] > past and operation.admits(call) and operation.work(call) <= most_work:
+                self._attempt(call)
+                self._seconds += self._trials.seconds - started
+                return True
+        return False
+
+
+def largest_sizes(trials: Trials) -> dict[str, int]:
+    """By axis, among the calls that were decided."""
+    return {axis: max((each.call[axis] for each in trials.record), default=0) for axis in trials.space.sizes}
+
+
+def refusing_gap(trials: Trials) -> str:
+    """Empty unless nearly every call was refused."""
+    if len(trials.refused) <= _MOST_REFUSED * trials.tried:
+        return ""
+    ((message, _),) = trials.refusals.most_common(1)
+    return (
+        f"the kernel refused {len(trials.refused):,} of {trials.tried:,} calls, most often with {message!r}. "
+        "Narrow the search to what it takes, with keywords such as multiple_of=16 or layouts=False."
+    )
+
+
+def gaps(trials: Trials, reach: Reach, doubts: Sequence[UndecidedCall]) -> list[str]:
+    """Why a search that found no fault is no pass."""
+    found = []
+    checked, undecided = len(trials.record), len(trials.undecided)
+    ordinary = sum(not each.call.exact for each in trials.record)
+    ordinary_undecided = sum(not each.call.exact for each in trials.undecided)
+    if checked < _FEWEST_CHECKED:
+        found.append(f"only {checked} outputs were checked, and a pass needs {_FEWEST_CHECKED}. Give more time.")
+    elif not ordinary:
+        found.append("no output on ordinary data was decided, so lost precision would have gone unseen.")
+    if reach.wanted_axes and checked >= _FEWEST_CHECKED:
+        labels = " or ".join(trials.quantity(axis).label for axis in reach.wanted_axes)
+        found.append(f"no call with {labels} past {FAR:,} was checked. Give more time, or give the sizes to search.")
+    if doubts or undecided > _MOST_UNDECIDED * (checked + undecided) or ordinary_undecided > ordinary:
+        found.append(undecided_gap(trials, (doubts or trials.undecided)[-1]))
+    if any(each.wrong for each in trials.record):
+        found.append("an output looked wrong, but the search ended before it could confirm that.")
+    return found
+
+
+def undecided_gap(trials: Trials, example: UndecidedCall) -> str:
+    count = len(trials.undecided)
+    calls = "one call was" if count == 1 else f"{count:,} calls were"
+    return f"{calls} not decided. At {spell_shape(trials.operation.shape(example.call))}: {example.cause}"
+
+
+def left_out(trials: Trials, reach: Reach) -> list[str]:
+    """Parts of the space of which the result says nothing, and more time would not help. They do not bar a pass."""
+    found = []
+    for axis in reach.unreached:
+        label = trials.quantity(axis).label
+        if any(call[axis] > FAR for call in trials.refused):
+            found.append(f"{label} past {FAR:,}, where the kernel refused every call.")
+        elif axis in reach.too_large:
+            found.append(f"{label} past {FAR:,}, since the other sizes make such a call too large.")
+    for name in trials.space.varied:
+        checked = {each.call[name] for each in trials.record}
+        refused = {call[name] for call in trials.refused}
+        if values := [repr(value) for value in trials.space.choices[name] if value in refused - checked]:
+            found.append(f"{name} = {' or '.join(values)}, where the kernel refused every call.")
+    return found

@@ -1,0 +1,284 @@
+"""Looks into a failure that no known fault explains: repeats it, confirms it, shrinks it and experiments around it.
+
+A few conditions can fit any handful of failures, so a rule is put to the test. An experiment takes a size that the rule
+names, and gives it a value that has not been seen to fail, on either side of the rule. Or it changes any one other
+thing.
+"""
+
+from collections.abc import Callable, Iterator
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmrepro.hunting.calls import HuntCall
+from gemmrepro.hunting.drawing import MOST_WORK, is_affordable, neighbour, other_size
+from gemmrepro.hunting.shrinking import Attempt, enlarge, shrink
+from gemmrepro.hunting.suspects import WRONG_DATA, ConfirmedFailure, Suspect, Suspects, family
+from gemmrepro.hunting.trials import FATAL, Kind, Trials, TriedCall, UndecidedCall
+
+
+class Effort(NamedTuple):
+    """What a kind of failure is worth. A wrong exact output is cheap, but the judge is slow and a crash slower."""
+
+    repeats: int
+    tries: int  # sets of data for each call while shrinking, since a wrong sum may come out right by chance
+    shrinking: int  # failing calls
+    experiments: int  # calls in each round
+    failing_experiments: int
+
+
+_CHEAP = Effort(repeats=4, tries=2, shrinking=100, experiments=30, failing_experiments=1000)
+_EFFORTS: dict[Kind, Effort] = {
+    "precision": Effort(repeats=2, tries=1, shrinking=8, experiments=8, failing_experiments=16),
+    "crash": Effort(repeats=1, tries=1, shrinking=9, experiments=20, failing_experiments=5),
+    "hang": Effort(repeats=1, tries=1, shrinking=2, experiments=5, failing_experiments=1),
+}
+_INTERMITTENT_TRIES = 8
+_OTHER_DATA = 3  # sets, of which most must agree with an outcome that is no proof
+_ROUNDS = 4  # of experiments, with the rule fitted anew after each
+_COMPILING_SHARE = 0.8
+_FREE_EXPERIMENTS = 200  # that are drawn; about a third need no compiling
+_AIMED_SHARE = 0.5  # of experiments, which change a size that the rule names
+_DRAWS_OF_A_SIZE = 30  # to find one on the wanted side of the rule
+_RECENT = 200  # failures, from which experiments start
+_SMALL_WORK = MOST_WORK // 32
+
+
+class Investigator:
+    def __init__(
+        self, trials: Trials, suspects: Suspects, random: Random, attempt: Callable[[HuntCall], TriedCall | None]
+    ) -> None:
+        self._trials, self._suspects, self._random, self._attempt = trials, suspects, random, attempt
+        self._operation, self._space = trials.operation, trials.space
+        self.doubts: list[UndecidedCall] = []  # calls that are no fault, but stand in the way of a pass
+
+    def look_into(self, failure: TriedCall) -> None:
+        failure = self._on_exact_data(failure) or failure
+        first = self.confirmed(failure)
+        if first is None or failure.wrong is None:
+            return
+        kind, effort = failure.wrong, _EFFORTS.get(failure.wrong, _CHEAP)
+        is_intermittent = not self._repeats(failure, effort.repeats)
+        if not self._is_certain(first, is_intermittent):
+            if not self._trials.is_over:  # otherwise it stays in the record as a failure that nothing has settled
+                self._set_aside(first)
+            return
+
+        if kind in WRONG_DATA and self._trials.has_slow_compiler:
+            self._gather_without_compiling(failure.call)
+        tries = _INTERMITTENT_TRIES if is_intermittent and effort is _CHEAP else effort.tries
+        shrunk = shrink(self._space, failure, self._failing_like(kind, tries, most_failures=effort.shrinking))
+        smallest = self.confirmed(shrunk, known=first) or first
+        example = self._example(kind, first, smallest, self._failing_like(kind, tries))
+        suspect = Suspect(kind, smallest, example, [smallest.tried], {example.symptom}, is_intermittent)
+        suspect.failing += [smallest.call, example.call, first.call]
+        self._suspects.all.append(suspect)
+        if self._trials.outputs or kind != "raises":  # a kernel that has only ever raised has no rule to find
+            self._test_the_rule(suspect, effort)
+        suspect.has_crashed = self._trials.last_crash is not None
+        self._suspects.merge(suspect)
+
+    def look_into_undecided(self, undecided: UndecidedCall) -> None:
+        """The judge may be undecided by chance. If it is so on other data too, the kernel cannot pass."""
+        before = len(self._trials.undecided)
+        twin = self._operation.on_ordinary_data(undecided.call)
+        others = [self._attempt(twin.with_next_data(step)) for step in range(1, _OTHER_DATA + 1)]
+        also_undecided = self._trials.undecided[before:]
+        if len(also_undecided) > _OTHER_DATA / 2:
+            self.doubts.append(also_undecided[-1])
+        elif self._trials.is_over and not any(others):
+            self.doubts.append(undecided)
+
+    def confirmed(self, failure: TriedCall, known: ConfirmedFailure | None = None) -> ConfirmedFailure | None:
+        """The oracle now takes its time. If it then finds the output right, or cannot say, the record is mended."""
+        if known and failure is known.tried:
+            return known
+        result = failure.result
+        if result is None:
+            return None
+        if result.output is None:
+            return ConfirmedFailure(failure, result, None)
+        assessment = self._operation.assess(failure.call, result.output, explain=True)
+        if assessment.decision == "fail":
+            return ConfirmedFailure(failure, result, assessment)
+        if failure.wrong == "overrun":
+            return ConfirmedFailure(failure, result, None)
+        if assessment.decision == "undecided" and failure.wrong:
+            self._trials.set_aside(failure, assessment.cause)
+        failure.wrong = None
+        return None
+
+    # ---- Is it a fault?
+
+    def _on_exact_data(self, failure: TriedCall) -> TriedCall | None:
+        """Exact data makes a better case, if it shows the fault."""
+        if failure.call.exact or failure.wrong is None or failure.wrong in FATAL:
+            return None
+        attempt = self._failing_like("values" if failure.wrong == "precision" else failure.wrong, _INTERMITTENT_TRIES)
+        return next(filter(None, map(attempt, self._operation.on_exact_data(failure.call))), None)
+
+    def _repeats(self, failure: TriedCall, times: int) -> bool:
+        """The end of the budget is no sign that a failure comes and goes."""
+        again = (self._trials.attempt(failure.call, is_repeat=True) for _ in range(times))
+        return all(tried is None or tried.wrong for tried in again)
+
+    def _is_certain(self, failure: ConfirmedFailure, is_intermittent: bool) -> bool:
+        """A verdict from statistics can be a chance, and a search makes many. So other data must fail too."""
+        assessment = failure.assessment
+        if failure.tried.wrong in FATAL:  # a worker may also die of something that came before, or from outside
+            return not is_intermittent and not self._trials.is_over
+        if assessment is None or assessment.is_proof or failure.tried.wrong == "overrun":
+            return True
+        if is_intermittent and _is_gross(failure):
+            return True
+        others = [self._attempt(failure.call.with_next_data(step)) for step in range(1, _OTHER_DATA + 1)]
+        return sum(bool(tried and tried.wrong) for tried in others) > _OTHER_DATA / 2
+
+    def _set_aside(self, failure: ConfirmedFailure) -> None:
+        """A crash that did not come again accuses nobody, but a kernel that may crash at times has not passed."""
+        if failure.assessment:
+            self._trials.set_aside(failure.tried, failure.assessment.cause)
+        else:
+            self._trials.set_aside(failure.tried, f"The call failed once, and not again: {failure.result.message}")
+            self.doubts.append(self._trials.undecided[-1])
+
+    # ---- Its smallest call, and an example
+
+    def _failing_like(self, kind: Kind, tries: int, most_failures: int = _CHEAP.shrinking) -> Attempt[TriedCall]:
+        """An attempt that keeps clear of known faults, since shrinking would otherwise slip into them."""
+        failures = 0
+
+        def attempt(call: HuntCall) -> TriedCall | None:
+            nonlocal failures
+            call = self._operation.normalised(call)
+            if failures >= most_failures or self._suspects.predict_failure(call, self._hiding(kind)):
+                return None
+            needs_more_tries = tries > 1 and self._operation.is_weak(call)
+            for step in range(2 * tries if needs_more_tries else tries):
+                tried = self._attempt(call.with_next_data(step))
+                if tried is None:
+                    return None
+                if tried.wrong:
+                    is_alike = tried.wrong in family(kind) and not self._suspects.explain(tried)
+                    failures += is_alike
+                    return tried if is_alike else None
+            return None
+
+        return attempt
+
+    def _hiding(self, kind: Kind) -> tuple[Kind, ...]:
+        """The kinds of fault inside whose rules a fault of this kind cannot be seen."""
+        return (kind,) if kind == "raises" else (*WRONG_DATA, kind)
+
+    def _example(
+        self, kind: Kind, first: ConfirmedFailure, smallest: ConfirmedFailure, attempt: Attempt[TriedCall]
+    ) -> ConfirmedFailure:
+        """A failure that is plain, but large enough for the judge to see a cause."""
+
+        def if_affordable(call: HuntCall) -> TriedCall | None:
+            return attempt(call) if is_affordable(self._operation, call, smallest.call) else None
+
+        if kind in WRONG_DATA:
+            enlarged = enlarge(self._space, self._operation.shape_axes, smallest.tried, if_affordable)
+            return self.confirmed(enlarged, known=smallest) or smallest
+        if kind == "precision" and (plain := attempt(first.call.having(**self._space.plainest))):
+            return self.confirmed(plain) or first
+        return first
+
+    # ---- Experiments
+
+    def experiment_once(self, suspect: Suspect, compiling_share: float) -> None:
+        self._try_for(suspect, self._draw_experiment(suspect), compiling_share)
+
+    def _test_the_rule(self, suspect: Suspect, effort: Effort) -> None:
+        most_failing = len(suspect.failing) + effort.failing_experiments
+        if suspect.kind not in FATAL:
+            for call in self._below_the_smallest(suspect):
+                self._try_for(suspect, call)
+        if suspect.kind in WRONG_DATA and self._trials.has_slow_compiler:
+            for call in self._trials.variants.realigned(suspect.example.call):
+                self._attempt(call)
+                self._gather_without_compiling(call)
+        for _ in range(_ROUNDS):
+            drawn = [self._draw_experiment(suspect) for _ in range(effort.experiments)]
+            for call in (*self._at_the_limits(suspect), *drawn):
+                if len(suspect.failing) < most_failing:
+                    self._try_for(suspect, call)
+            self._suspects.refit_one(suspect)
+
+    def _try_for(self, suspect: Suspect, call: HuntCall, compiling_share: float = _COMPILING_SHARE) -> None:
+        """Makes an experiment, unless another fault would spoil it."""
+        is_spoiled = self._suspects.predict_failure(call, self._hiding(suspect.kind), apart_from=suspect)
+        if is_spoiled or not self._trials.can_afford(call, compiling_share):
+            return
+        tried = self._attempt(call)
+        if tried and not tried.wrong and self._suspects.needs_an_earlier_call(suspect):
+            tried = self._attempt(call.with_next_data())
+        suspect.has_crashed = self._trials.last_crash is not None
+        if tried and tried.wrong in family(suspect.kind):
+            suspect.failing.append(tried.call)
+
+    def _gather_without_compiling(self, start: HuntCall) -> None:
+        """Shrinking and experiments compile a variant at nearly every step. These calls cost next to nothing."""
+        for _ in range(_FREE_EXPERIMENTS):
+            call = neighbour(self._operation, self._random, start)
+            if not self._trials.variants.is_new(call):
+                self._attempt(call)
+
+    def _draw_experiment(self, suspect: Suspect) -> HuntCall:
+        random, work = self._random, self._operation.work
+        anchors = [anchor.call for anchor in suspect.anchors]
+        # Failures lead to further ones, which would grow without end if large ones were not passed over.
+        most_work = max(_SMALL_WORK, *(2 * work(call) for call in (*anchors, suspect.example.call)))
+        recent = [call for call in suspect.failing[-_RECENT:] if work(call) <= most_work] or anchors
+        start = random.choice(random.choice((anchors, [suspect.example.call], recent, recent)))
+        topics = self._suspects.topics(suspect, only_specific=True)
+        named_axes = [axis for axis in self._space.sizes if axis in topics]
+        if not named_axes or random.random() >= _AIMED_SHARE:
+            return neighbour(self._operation, random, start)
+
+        axis = random.choice(named_axes)
+        failing_sizes = {call[axis] for call in recent}
+        wants_inside = random.random() < 0.5
+        on_sizes = [each for each in random.choice(suspect.clauses) if self._space.sizes.keys() >= set(each.names)]
+        for _ in range(_DRAWS_OF_A_SIZE):
+            call = start.having(**{axis: other_size(self._space, random, axis, start[axis])})
+            is_inside = all(each.holds(call.values) for each in on_sizes)
+            if call[axis] not in failing_sizes and (is_inside or not wants_inside):
+                break
+        return call.having(seed=random.getrandbits(32)) if is_affordable(self._operation, call, start) else start
+
+    def _below_the_smallest(self, suspect: Suspect) -> Iterator[HuntCall]:
+        """Where shrinking stopped there may be a limit, but a tiny call that is right says little. These are larger."""
+        for axis, sizes in self._space.sizes.items():
+            size = suspect.smallest.call[axis]
+            for smaller in sorted({size - self._space.step(axis), size * 3 // 4, size // 2, sizes[0]}):
+                if sizes[0] <= smaller < size:
+                    yield self._space.resized(suspect.example.call, axis, smaller)
+
+    def _at_the_limits(self, suspect: Suspect) -> Iterator[HuntCall]:
+        """For each plain condition on a size, the sizes that tell it from those that are most like it."""
+        for condition in suspect.conditions:
+            is_plain = not (condition.other or condition.period or condition.tile > 1)
+            if not is_plain or condition.name not in self._space.sizes:
+                continue
+            value = condition.value
+            if condition.test in ("multiple", "no-multiple"):  # a multiple of just this, and one of just half of it
+                odd = self._random.choice((1, 3, 5))
+                sizes = [odd * value, odd * value // 2]
+            else:  # both sides of the limit, and somewhere past it
+                sizes = [value, value + 1, value + self._random.randint(1, max(value, 1))]
+            for size in sizes:
+                start = self._random.choice((suspect.smallest, suspect.example)).call
+                yield self._space.resized(start, condition.name, size)
+
+
+def _is_gross(failure: ConfirmedFailure) -> bool:
+    """Whether it is a defect that no chance of the statistics could give: an error of half a typical element."""
+    judgement = failure.assessment.judgement if failure.assessment else None
+    out = failure.result.output
+    if judgement is None or out is None or judgement.verdict != "defect":
+        return False
+    typical = np.abs(out.astype(np.float64)).mean()
+    return bool(judgement.errors.non_finite or judgement.errors.max_abs > typical / 2)

@@ -1,0 +1,117 @@
+"""Decides the outputs of hunts and probes, whichever runner made the call.
+
+Most outputs are of exact inputs, and one comparison with the exact value settles those. Any other goes to the judge's
+screen, and then to the judge.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from gemmrepro.hunting.operation import Assessment
+from gemmrepro.judge.exact import Terms, activated
+from gemmrepro.judge.judgement import Judgement
+from gemmrepro.judge.passing import decide
+from gemmrepro.judge.screen import screen
+from gemmrepro.judge.verdict import judge
+from gemmrepro.operation.activations import ACTIVATIONS
+from gemmrepro.operation.complex import as_real, is_complex
+from gemmrepro.operation.floats import limits, widen
+from gemmrepro.operation.formats import Array, is_integer, name_of, round_to
+from gemmrepro.operation.groups import output_shape, split_groups
+from gemmrepro.operation.operands import Operands
+from gemmrepro.operation.product import Product
+
+Allow = Collection[str] | None
+
+# Exact inputs are there to show gross errors, so an activation may be off by this much of its own value. Ordinary data
+# holds it to the judge's bound.
+_ACTIVATION_ULPS = 2
+
+# The judge's codes that one mistake gives by turns, at different shapes. Any other code says only that data is wrong.
+_SYMPTOMS = {
+    "terms": ("terms", "equal-terms"),
+    "unwritten": ("zeros", "constant", "not-finite"),
+    "addend": ("addend", "beta", "bias-by-row"),
+    "factor": ("gain", "line-factors", "misread", "block-scale"),
+    "offset": ("offset", "line-offsets"),
+}
+
+
+def expected_output(operands: Operands) -> Array:
+    """Of exact inputs, which need none of the care that `judge.exact.exact` takes where terms cancel."""
+    if operands.group_ends is not None:
+        out = np.zeros(output_shape(operands), np.complex128 if is_complex(operands) else np.float64)
+        for group in split_groups(operands):
+            out[group.place] = expected_output(group.operands)
+        return out
+    if is_complex(operands):
+        return np.ascontiguousarray(expected_output(as_real(operands))).view(np.complex128)
+    product = Product.of(operands)
+    piece = product.whole()
+    terms = Terms.of(piece)
+    # Along a long K, most rows of b are zero.
+    has_terms = terms.b.any(axis=(0, 2))
+    a, b = (terms.a, terms.b) if has_terms.all() else (terms.a[..., has_terms], terms.b[:, has_terms])
+    return activated(piece, terms.finish(a @ b)).reshape(product.out_shape)
+
+
+def misses(out: Array, expected: Array, activation: str | None) -> Array:
+    """The elements of an output of exact inputs that are not plainly right."""
+    got = out if out.dtype.kind == "c" else widen(out)
+    differs: Array = got != expected
+    if not differs.any() or is_integer(out.dtype) or out.dtype.kind == "c":
+        return differs
+    differs &= got != widen(round_to(expected, out.dtype))
+    if activation and not ACTIVATIONS[activation].exact and out.itemsize > 1:
+        ulps = np.abs(got - expected) / (2 * limits(name_of(out.dtype)).half_ulp(np.ascontiguousarray(expected)))
+        differs &= ~(ulps <= _ACTIVATION_ULPS)
+    return differs
+
+
+def assess_exact(
+    operands: Operands, out: Array, expected: Array, allow: Allow, *, cannot_round: bool, explain: bool = False
+) -> Assessment:
+    """`cannot_round` says that no step of a right kernel rounds, as far as the inputs decide that."""
+    missed = misses(out, expected, operands.activation)
+    if not missed.any():
+        return Assessment("pass")
+    holds_the_output = np.array_equal(expected.astype(out.dtype).astype(expected.dtype), expected)
+    if cannot_round and holds_the_output and "quantised-inputs" not in (allow or ()):
+        return _explained_proof(operands, out, expected, missed) if explain else Assessment("fail", is_proof=True)
+    assessment = assess_ordinary(operands, out, allow, explain=explain)
+    if assessment.decision == "fail" and assessment.judgement and assessment.judgement.verdict != "defect":
+        # Small whole numbers are poor evidence of which narrow step was taken, so ordinary data must settle that.
+        return Assessment("undecided", needed_judge=True, cause=assessment.cause)
+    return assessment
+
+
+def assess_ordinary(operands: Operands, out: Array, allow: Allow, *, explain: bool = False) -> Assessment:
+    passed = screen(operands, out, allow)
+    if passed and decide(passed.verdict, passed.permitted) == "pass":
+        return Assessment("pass", needed_judge=passed.basis == "replay")
+    judgement = judge(operands, out, search=explain, allow=allow)
+    if not explain and decide(judgement.verdict, judgement.permitted) == "undecided":
+        judgement = judge(operands, out, search=True, allow=allow)  # a plan that gives every bit may settle it
+    decision, cause = decide(judgement.verdict, judgement.permitted), judgement.cause
+    if decision == "fail" and judgement.verdict == "reduced-precision":
+        cause += " `allow` does not permit that."
+    return Assessment(decision, needed_judge=True, judgement=judgement, cause=cause, symptom=_symptom(judgement))
+
+
+def _explained_proof(operands: Operands, out: Array, expected: Array, missed: Array) -> Assessment:
+    """The judge does not know that these inputs cannot round. It is asked only for a pattern in the error."""
+    judgement = judge(operands, out, search=False, allow=[])
+    cause = judgement.cause
+    if judgement.verdict != "defect":
+        index = tuple(map(int, np.unravel_index(missed.argmax(), missed.shape)))
+        cause = (
+            f"On inputs that cannot round, {missed.sum():,} of {missed.size:,} elements are wrong. "
+            f"out{list(index)} is {out[index].item():.9g}, not {expected[index].item():.9g}."
+        )
+    return Assessment("fail", is_proof=True, judgement=judgement, cause=cause, symptom=_symptom(judgement))
+
+
+def _symptom(judgement: Judgement) -> str:
+    codes = {reason.code for reason in judgement.reasons}
+    return next((name for name, members in _SYMPTOMS.items() if codes.intersection(members)), "")

@@ -1,0 +1,101 @@
+"""What a rule can name about a product: its sizes and choices, some numbers that follow from them, and what ran."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from gemmrepro.hunting.calls import HuntCall
+from gemmrepro.hunting.product.problems import AXES, LAID_OUT, group_sizes, placement_of
+from gemmrepro.hunting.quantities import Quantity, memory_quantities, switch
+from gemmrepro.hunting.space import Space
+from gemmrepro.operation.operands import OPERAND_NAMES, SIDES
+from gemmrepro.operation.problem import Problem
+
+_TILES = (16, 32, 64, 128)
+_PAIRS = (("m", "n"), ("m", "k"), ("k", "n"))
+_ALIGNMENTS = (2, 4, 8, 16, 32, 64)
+_OPTION, _FACT = "option ", "fact "  # these names are not ours, and so are kept apart
+
+
+def quantities_of(space: Space, call: HuntCall, problem: Problem, facts: Mapping[str, int]) -> dict[str, Any]:
+    row: dict[str, Any] = {axis: call[axis] for axis in space.sizes}
+    row |= {f"{one} x {other}": call[one] * call[other] for one, other in _PAIRS}
+    for name in space.varied:
+        key = _OPTION + name if name in space.options else name
+        row[key] = str(call[name]) if quantity_named(key).kind == "category" else call[name]
+    if "large_values" in space.varied:  # they are large in another way on each kind of data
+        row["large_values"] = str(call["large_values"] and not call.exact)
+        row["many_bits"] = str(call["large_values"] or not call.exact)
+    if "empty_groups" in space.choices:
+        row |= _of_groups(group_sizes(problem))
+    for side in SIDES:
+        place = placement_of(call, problem, side)
+        row[f"stride_{side}"] = place.line_stride
+        row[f"contiguous_{side}"] = str(place.is_contiguous)
+    row |= {f"tiles_{tile}": math.ceil(problem.m / tile) * math.ceil(problem.n / tile) for tile in _TILES}
+    row |= {_FACT + name: str(value) for name, value in facts.items() if name != "splits"}
+    return row | splitting(problem.k, max(facts["splits"], 1)) if "splits" in facts else row
+
+
+def splitting(k: int, splits: int) -> dict[str, Any]:
+    return {"splits": splits, "slice": k // splits}
+
+
+def quantity_named(name: str) -> Quantity:
+    if name.startswith(_OPTION):
+        return Quantity(name.removeprefix(_OPTION), "category", cost=0.5)
+    if name.startswith(_FACT):
+        return Quantity(name.removeprefix(_FACT), "category", is_known_before=False)
+    return _QUANTITIES.get(name) or Quantity(name, "category")
+
+
+def _of_groups(sizes: list[int]) -> dict[str, Any]:
+    """As they were drawn, since a call with few lines has empty groups whether it asks for them or not."""
+    return {
+        "empty_groups": str(0 in sizes),
+        "empty_first_group": str(sizes[:1] == [0]),
+        "empty_last_group": str(sizes[-1:] == [0]),
+        "group_alignment": math.gcd(*sizes),
+    }
+
+
+def _of_a_group(on: str, off: str, cost: float = 0) -> Quantity:
+    return switch(on, off, cost)._replace(topics=("groups",))
+
+
+_GROUP_ALIGNMENT_PHRASES = {
+    **{("multiple", step): f"every group's size is a multiple of {step}" for step in _ALIGNMENTS},
+    **{("no-multiple", step): f"a group's size is no multiple of {step}" for step in _ALIGNMENTS},
+}
+_BETA_PHRASES = {("=", "None"): "beta is neither 0 nor 1", ("!=", "None"): "beta is 0 or 1"}
+_BATCH_PHRASES = {(">", 0): "there is a batch dimension", ("<=", 0): "there is no batch dimension"}
+_QUANTITIES: dict[str, Quantity] = {
+    **{axis: Quantity(axis.upper(), "size") for axis in AXES},
+    **{
+        f"{one} x {other}": Quantity(f"{one.upper()} x {other.upper()}", "product", cost=2, topics=(one, other))
+        for one, other in _PAIRS
+    },
+    **{
+        f"tiles_{tile}": Quantity(f"the number of {tile} x {tile} tiles", "product", cost=3, topics=("m", "n"))
+        for tile in _TILES
+    },
+    **{
+        name: switch(f"{name} is given", f"{name} is not given")._replace(label=name)
+        for name in (*OPERAND_NAMES, "out")
+    },
+    **{name: quantity for tensor in LAID_OUT for name, quantity in memory_quantities(tensor).items()},
+    "batches": Quantity("the number of batches", "amount", phrases=_BATCH_PHRASES),
+    "groups": Quantity("the number of groups", "amount"),
+    "group_ends": Quantity("the axis that groups cut", "category", phrases={("=", "False"): "there are no groups"}),
+    "empty_groups": _of_a_group("a group is empty", "no group is empty"),
+    "empty_first_group": _of_a_group("the first group is empty", "the first group is not empty", cost=0.5),
+    "empty_last_group": _of_a_group("the last group is empty", "the last group is not empty", cost=0.5),
+    "group_alignment": Quantity("the groups' sizes", "stride", 0.5, _GROUP_ALIGNMENT_PHRASES, topics=("groups",)),
+    "alpha_is": Quantity("alpha", "category", phrases={("=", "None"): "alpha differs from 1"}),
+    "beta_is": Quantity("beta", "category", phrases=_BETA_PHRASES),
+    "nan_around": switch("NaN lies around the inputs", "no NaN lies around the inputs", cost=0.5),
+    "large_values": switch("the sums exceed fp16's range", "the sums lie in fp16's range", cost=0.5),
+    "many_bits": switch("the sums have more bits than bf16", "bf16 holds the sums", cost=0.5),
+    "splits": Quantity("splits", "amount", topics=("k",), is_known_before=False, splits_up="k"),
+    "slice": Quantity("floor(K / splits)", "size", cost=1, topics=("k",), is_known_before=False),
+}
