@@ -1,7 +1,6 @@
 """The Python interface. It takes NumPy arrays, or torch, CuPy or JAX tensors on any device."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -13,12 +12,11 @@ from gemmrepro.errors import InputError, missing_dependency
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.judge.snapshots import MOST_ON_DEVICE, private_copy
 from gemmrepro.operation.formats import Array
-from gemmrepro.operation.groups import leaves_lines_out
 from gemmrepro.operation.operands import OPERAND_NAMES
-from gemmrepro.operation.pytorch import in_place, unless_device_is_full
+from gemmrepro.operation.pytorch import unless_device_is_full
 from gemmrepro.simulation.steps import read_allow
 from gemmrepro.testing.checking.examine import Examined, examine
-from gemmrepro.testing.checking.given import DESCRIPTIONS, Given, checked_settings, role_names
+from gemmrepro.testing.checking.given import DESCRIPTIONS, array_of, from_keywords, read_ignore
 from gemmrepro.testing.checking.replaying import replay_given
 from gemmrepro.testing.checking.wording import describe
 
@@ -38,6 +36,7 @@ def check(
     dtype: Any = None,
     out_dtype: Any = None,
     as_given: bool = False,
+    ignore: str | Iterable[str] = (),
     **operands: Any,
 ) -> Judgement:
     """Judge `out` as `scale_out * activation(alpha * A @ B + beta * c + bias)`.
@@ -48,9 +47,12 @@ def check(
 
     `allow` lists the narrow steps that the kernel may take, and the judgement's `permitted` says if it kept to them.
     `dtype` and `out_dtype` name the call's formats, where the tensors have been converted since. `as_given` rules out
-    any other reading of the tensors, as `allow` does.
+    any other reading of the tensors, as `allow` does and as a function for `out` does. A tensor under an unknown name
+    makes the verdict inconclusive, unless `ignore` lists it as no part of the product.
     """
-    return _examine(a, b, out, operands, allow, dtype, out_dtype, as_given).judgement
+    steps = None if allow is None else read_allow(allow)
+    options = {"dtype": dtype, "out_dtype": out_dtype, "as_given": as_given, "ignore": ignore}
+    return _examine(a, b, out, operands, allow=steps, strict=False, **options).judgement
 
 
 def assert_correct(
@@ -64,24 +66,22 @@ def assert_correct(
     dtype: Any = None,
     out_dtype: Any = None,
     as_given: bool = False,
+    ignore: str | Iterable[str] = (),
     **operands: Any,
 ) -> Judgement:
-    """Like `check`, but raise AssertionError unless the verdict is `rounding` or `reduced-precision`.
+    """Like `check`, but raise AssertionError unless the output passes.
 
     With `allow`, those steps must account for the error. With `strict`, only `rounding` passes. A failure is written as
     a case in the folder `save_case`; if `out` is a function, that case runs it.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     steps = None if allow is None else read_allow(allow)
-    examined = _examine(a, b, out, operands, steps, dtype, out_dtype, as_given)
-    if examined.passes(strict):
-        if examined.assumed:
-            warnings.warn(examined.assumed, stacklevel=2)
-        if leaves_lines_out(examined.operands):
-            warnings.warn(examined.judgement.coverage, stacklevel=2)
+    options = {"dtype": dtype, "out_dtype": out_dtype, "as_given": as_given, "ignore": ignore}
+    examined = _examine(a, b, out, operands, allow=steps, strict=strict, **options)
+    if examined.decision == "pass":
         return examined.judgement
     examined = examined.on_host()
-    message = describe(examined, strict, is_saved=save_case is not None)
+    message = describe(examined, is_saved=save_case is not None)
     if save_case is not None:
         # A case holds the unpacked operands under our names, so it can only call a function that takes those.
         takes_operands = examined.is_as_held and operands.keys() <= {*OPERAND_NAMES, *DESCRIPTIONS}
@@ -100,7 +100,12 @@ def replay(a: Any = None, b: Any = None, plan: str = "", *, dtype: Any = None, *
     """The output that a GPU following `plan` would give, bit for bit, as a NumPy array. The rest is as for `check`."""
     if not isinstance(plan, str) or not plan:
         raise TypeError("`plan` must be text, such as a judgement's `replay.plan`")
-    return replay_given(_given(operands | {"a": a, "b": b}, "a", "b").on_host(), plan, _format_name(dtype))
+    given = from_keywords(operands | {"a": a, "b": b}, "a", "b")
+    if given.unused:
+        raise TypeError(
+            f"unexpected argument {min(given.unused)!r}; a plan computes only the product that `check` judges"
+        )
+    return replay_given(given.on_host(), plan, _format_name(dtype))
 
 
 def capture(save_cases: str | Path | None = None, *, linear: Iterable[type] = (), calls: int = 1) -> "Recorder":
@@ -159,44 +164,22 @@ def _save_draft(*arguments: Any) -> Path:
 
 
 def _examine(
-    a: Any, b: Any, out: Any, operands: dict[str, Any], allow: Any, dtype: Any, out_dtype: Any, as_given: bool
+    a: Any, b: Any, out: Any, operands: dict[str, Any], *, dtype: Any, out_dtype: Any, ignore: Any, **options: Any
 ) -> Examined:
-    steps = None if allow is None else read_allow(allow)
+    """`options` are those of `examine`."""
+    options |= {"dtype": _format_name(dtype), "out_dtype": _format_name(out_dtype), "lazily": True}
     if callable(out):
-        given = _given(operands | {"a": a, "b": b}, "a", "b")
+        given = from_keywords(operands | {"a": a, "b": b}, "a", "b", ignore=read_ignore(ignore))
         # The function may write into `c`, or spoil its inputs.
         are_small = sum(x.nbytes for x in given.roles.values()) <= MOST_ON_DEVICE
         roles = {name: private_copy(x, stays_in_place=are_small) for name, x in given.roles.items()}
-        given = replace(given, roles=roles | {"out": _array("out", _call(out, a, b, operands))})
+        given = replace(given, roles=roles | {"out": array_of("out", _call(out, a, b, operands))})
+        options["as_given"] = True  # nothing was saved, so there can be no slip in saving
     else:
-        given = _given(operands | {"a": a, "b": b, "out": out}, "a", "b", "out")
-    options: dict[str, Any] = {"dtype": _format_name(dtype), "out_dtype": _format_name(out_dtype)}
-    options |= {"as_given": as_given, "allow": steps, "lazily": True}
+        given = from_keywords(operands | {"a": a, "b": b, "out": out}, "a", "b", "out", ignore=read_ignore(ignore))
     with unless_device_is_full():
         return examine(given, **options)
     return examine(given.on_host(), **options)
-
-
-def _given(arguments: dict[str, Any], *needed: str) -> Given:
-    present = {name: value for name, value in arguments.items() if value is not None}
-    settings = checked_settings({name: present[name] for name in DESCRIPTIONS if name in present})
-    names = role_names(present, settings.get("packing"))
-    if "b" in names:
-        names.pop("weight", None)
-    if unexpected := present.keys() - {*settings, *names.values()}:
-        others = ", ".join([*OPERAND_NAMES, *DESCRIPTIONS])
-        raise TypeError(f"unexpected argument {min(unexpected)!r}; give each once, of {others} and a packing's tensors")
-    for role in needed:
-        if role not in names and not (role == "b" and "weight" in names):
-            raise TypeError(f"missing argument {role!r}")
-    return Given({role: _array(name, present[name]) for role, name in names.items()}, settings)
-
-
-def _array(name: str, value: Any) -> Array:
-    try:
-        return in_place(value)
-    except InputError as error:
-        raise InputError(f"`{name}` {error}") from None
 
 
 def _call(function: Callable[..., Any], a: Any, b: Any, operands: dict[str, Any]) -> Any:

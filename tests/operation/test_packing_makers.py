@@ -145,3 +145,16 @@ def test_a_layer_of_bitsandbytes(maker, kind, nested, rows):
     packed, state = bnb.functional.quantize_4bit(WEIGHT.bfloat16(), compress_statistics=nested, quant_type=kind)
     held = {"weight": packed} | {f"weight.{name}": x for name, x in state.as_dict(packed=True).items()}
     assert_needs_only_dequantising(bnb.matmul_4bit(x, packed.t(), state), x=x, **held, packing=kind)
+
+
+@pytest.mark.slow
+def test_torchao_dequantises_both_sides_each_with_its_global_scale(maker):
+    nv = maker("torchao.prototype.mx_formats.nvfp4_tensor")
+    x, weight = (
+        nv.NVFP4Tensor.to_nvfp4(dense, per_tensor_scale=nv.per_tensor_amax_to_scale(dense.abs().max()))
+        for dense in (activations(24, torch.float32), WEIGHT)
+    )
+    held = {"x": x.qdata, "x_scale": x.scale, "input_scale": x.per_tensor_scale}
+    held |= {"weight": weight.qdata, "weight_scale": weight.scale, "weight_scale_2": weight.per_tensor_scale}
+    out = linear(x.dequantize(torch.bfloat16), weight.dequantize(torch.bfloat16))
+    assert_needs_only_dequantising(out, **held, packing="fp4")

@@ -13,9 +13,8 @@ from gemmrepro.cli.product_options import DTYPE_HELP, TENSOR_PANEL, ProductOptio
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
 from gemmrepro.simulation.steps import NARROW_STEPS, read_allow
-from gemmrepro.testing.checking.comparison import compare
 from gemmrepro.testing.checking.examine import Examined, examine
-from gemmrepro.testing.checking.wording import WIDTH, describe
+from gemmrepro.testing.checking.wording import WIDTH, compare, describe
 
 _FILES_HELP = "A .safetensors, .npz or .pt file with the tensors a, b (or weight) and out. Each is judged in turn."
 _OUT_HELP = "The output, m x n. Give it twice to learn which of two outputs is wrong."
@@ -31,6 +30,7 @@ _JSON_HELP = "Print one line of JSON for each output, in place of the text."
 
 # With several files, the exit status is the first of these that any of them has.
 _STATUSES = (Exit.BAD_INPUT, Exit.FINDING, Exit.INCONCLUSIVE, Exit.FINE)
+_STATUS_OF = {"pass": Exit.FINE, "fail": Exit.FINDING, "undecided": Exit.INCONCLUSIVE}
 
 
 @with_product_options
@@ -72,10 +72,16 @@ def check(
     def examine_one(file: Path | None, output: str | None) -> Examined:
         source = file or ", ".join(filter(None, [*options.sources.values(), output]))
         with naming(source):
-            given = options.gather(file, "a", "b", "out", out=output)
+            given = options.gather(file, "a", "b", "out", out=output, other_outputs=out or ())
         with naming(source, InputError):
             return examine(
-                given, dtype=dtype, out_dtype=out_dtype, as_given=as_given, allow=steps, spelling="command line"
+                given,
+                dtype=dtype,
+                out_dtype=out_dtype,
+                as_given=as_given,
+                allow=steps,
+                strict=strict,
+                spelling="command line",
             )
 
     statuses = set()
@@ -86,8 +92,8 @@ def check(
             if as_json:
                 _print_json(file, sides)
             else:
-                _print_text(sides, strict, is_saved=bool(save_case), is_first=number == 0)
-            statuses |= {_status(examined, strict) for examined in sides.values()}
+                _print_text(sides, is_saved=bool(save_case), is_first=number == 0)
+            statuses |= {_STATUS_OF[examined.decision] for examined in sides.values()}
             if save_case:
                 print(f"Wrote {_save(save_case, list(sides.values()), steps)}", file=sys.stderr)
         except InputError as error:
@@ -96,8 +102,8 @@ def check(
     raise typer.Exit(min(statuses, key=_STATUSES.index))
 
 
-def _print_text(sides: dict[str, Examined], strict: bool, is_saved: bool, is_first: bool) -> None:
-    paragraphs = [f"{name}: {describe(examined, strict, is_saved)}" for name, examined in sides.items()]
+def _print_text(sides: dict[str, Examined], is_saved: bool, is_first: bool) -> None:
+    paragraphs = [f"{name}: {describe(examined, is_saved)}" for name, examined in sides.items()]
     if len(sides) > 1:
         paragraphs.insert(0, textwrap.fill(compare(sides), WIDTH, break_long_words=False, break_on_hyphens=False))
     if not is_first:
@@ -119,9 +125,3 @@ def _save(folder: Path, sides: list[Examined], allow: Collection[str] | None) ->
     from gemmrepro.cases.failures import save_checked  # the case model is slow to import
 
     return save_checked(folder, sides, allow)
-
-
-def _status(examined: Examined, strict: bool) -> Exit:
-    if examined.passes(strict):
-        return Exit.FINE
-    return Exit.INCONCLUSIVE if examined.judgement.verdict == "inconclusive" else Exit.FINDING

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +15,7 @@ from gemmrepro.operation.activations import ACTIVATIONS
 from gemmrepro.operation.operands import OPERANDS, SIDES
 from gemmrepro.operation.packing.names import STAND_INS
 from gemmrepro.testing.checking.advice import Mistake, spelled
-from gemmrepro.testing.checking.given import DESCRIPTIONS, Given, checked_settings
-from gemmrepro.testing.checking.sources import gather
+from gemmrepro.testing.checking.given import DESCRIPTIONS, Given, checked_settings, from_file, read_ignore
 
 DTYPE_HELP = "The format of the call's inputs, such as bf16, if a and b are saved in another."
 TENSOR_PANEL = "Tensors: each is a file, FILE:NAME, or a NAME in the main file"
@@ -31,6 +30,7 @@ class ProductOptions:
     sources: dict[str, str]  # by role
     settings: dict[str, Any]
     formats: dict[str, str]
+    ignore: list[str]
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "ProductOptions":
@@ -38,11 +38,14 @@ class ProductOptions:
         settings = {name: values[name] for name in DESCRIPTIONS if name in values}
         settings |= {name: _block(name, values[name]) for name in _BLOCKS if name in values}
         formats = dict(_format(text) for text in values.get("format", ()))
-        return cls({name: values[name] for name in _TENSORS if name in values}, checked_settings(settings), formats)
+        sources = {name: values[name] for name in _TENSORS if name in values}
+        return cls(sources, checked_settings(settings), formats, read_ignore(values.get("ignore")))
 
-    def gather(self, file: Path | None, *needed: str, out: str | None = None) -> Given:
+    def gather(
+        self, file: Path | None, *needed: str, out: str | None = None, other_outputs: Iterable[str] = ()
+    ) -> Given:
         sources = self.sources | ({"out": out} if out else {})
-        return gather(file, sources, self.settings, self.formats, *needed)
+        return from_file(file, sources, self.settings, self.formats, *needed, ignore=[*self.ignore, *other_outputs])
 
 
 def with_product_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -62,6 +65,9 @@ def with_product_options(command: Callable[..., None]) -> Callable[..., None]:
     text = "The format whose bits a tensor holds, as in b=uint4. Repeat it for several tensors."
     formats = typer.Option(help=text, metavar="NAME=FORMAT", rich_help_panel=_SETTING_PANEL)
     options["format"] = Annotated[list[str] | None, formats]
+    text = "Tensors of the file that are no part of the call. A pattern such as 'debug_*' covers any that go unused."
+    ignored = typer.Option(help=text, metavar="NAME,...", rich_help_panel=_SETTING_PANEL)
+    options["ignore"] = Annotated[list[str] | None, ignored]
 
     signature, keyword = inspect.signature(command), inspect.Parameter.KEYWORD_ONLY
     own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]

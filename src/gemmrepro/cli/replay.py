@@ -39,4 +39,5 @@ def replay(
         out = run_plan(operands, parsed)
     save_tensors(output, {"out": out})
     print(f"Wrote {output}. It holds `out` ({size(out.shape)}, {parsed.out}), which was computed on the CPU.")
-    print(labelled({"plan": str(parsed), "replay": in_words(parsed, operands)}))
+    unused = ", ".join(given.unused)
+    print(labelled({"plan": str(parsed), "replay": in_words(parsed, operands), "unused": unused}))

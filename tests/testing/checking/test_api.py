@@ -59,10 +59,29 @@ def test_a_kernel_that_transposes_fails_its_test():
         gemmrepro.assert_correct(a, b, a @ b.T)
 
 
-def test_passing_on_an_assumption_warns():
+@pytest.mark.parametrize("strict", [False, True])
+def test_nothing_passes_on_a_guess_about_the_outputs_format(strict):
     a, b = randn(5, 64), randn(64, 7)
-    with pytest.warns(UserWarning, match='out_dtype="fp32"'):
-        gemmrepro.assert_correct(a, b, (a @ b).float())
+    with pytest.raises(AssertionError, match=r'(?s)^inconclusive.*out_dtype="bf16"'):
+        gemmrepro.assert_correct(a, b, (a @ b).float(), strict=strict)
+    gemmrepro.assert_correct(a, b, (a @ b).float(), strict=strict, out_dtype="bf16")
+
+
+@pytest.mark.parametrize("promise", [{}, {"strict": True}, {"allow": []}, {"allow": ["tf32"]}])
+@pytest.mark.parametrize("through", [torch.bfloat16, torch.float16])
+def test_an_fp32_kernel_that_stores_through_16_bits_is_a_defect(promise, through):
+    a, b = randn(40, 256, dtype=torch.float32), randn(256, 48, dtype=torch.float32)
+    with pytest.raises(AssertionError, match=r"(?s)^defect.*on its way to the output"):
+        gemmrepro.assert_correct(a, b, lambda a, b: (a @ b).to(through).float(), **promise)
+
+
+@pytest.mark.parametrize(
+    "kernel", [lambda a, b: a @ b.T, lambda a, b: (a @ b).relu(), lambda a, b: a @ b + randn(16)], ids=range(3)
+)
+def test_a_kernel_that_we_called_is_not_second_guessed(kernel):
+    a, b = randn(24, 16), randn(16, 16)
+    assert gemmrepro.check(a, b, kernel(a, b)).verdict == "inconclusive"
+    assert gemmrepro.check(a, b, kernel).verdict == "defect"
 
 
 def test_mistakes_are_worded_for_python():

@@ -61,7 +61,7 @@ def test_every_way_of_saving_gives_the_same_answer():
         "--a a.npy --weight w.npy --out bits.npy --out-dtype bfloat16",
         "odd.npz --a p --b q --out r",
         "--a odd.npz:p --b narrow.safetensors --out odd.npz:r",
-        "wide.pt",
+        "wide.pt --out-dtype bf16",
     ):
         (answer,) = gemmrepro("check", *arguments.split(), "--json").lines
         assert [answer[x] for x in ("verdict", "replay", "errors")] == [
@@ -151,7 +151,7 @@ def test_a_broken_promise_is_explained():
 def test_a_number_is_not_taken_for_a_matrix_of_a_saved_tuple():
     a, b, out = (torch.tensor(x.astype(np.float32)).bfloat16() for x in (A, B, GOOD))
     torch.save((a, b, out, torch.tensor(1.0)), "tuple.pt")
-    for options in "--alpha 1", "--scale-a 1", "--scale-a 3":
+    for options in "--alpha 1 --ignore 3", "--scale-a 1 --ignore 3", "--scale-a 3":
         assert gemmrepro("check", "tuple.pt", *f"--a 0 --b 1 --out 2 {options}".split()).status == 0
 
 
@@ -167,4 +167,10 @@ def test_a_tensor_that_cannot_be_read_matters_only_if_it_is_a_part_of_the_produc
     tensors = {name: torch.tensor(x.astype(np.float32)).bfloat16() for name, x in {"a": A, "b": B, "out": GOOD}.items()}
     for name, status in ("other", 0), ("bias", 2):
         torch.save(tensors | {name: torch.ones(20, device="meta")}, "meta.pt")
-        assert gemmrepro("check", "meta.pt").status == status
+        assert gemmrepro("check", "meta.pt", "--ignore", "other").status == status
+
+
+def test_strict_shows_in_permitted():
+    done = gemmrepro("check", "good.safetensors", "narrow.safetensors", "--strict", "--json")
+    assert [line["permitted"] for line in done.lines] == [True, False]
+    assert "--allow partials in place of --strict" in done.lines[1]["cause"]

@@ -213,9 +213,8 @@ def test_a_bad_option_is_refused_in_words(check, options, words):
 def test_rows_in_no_group_do_not_pass_in_silence():
     x, weight, out = normal(1, M, K), normal(2, 2, N, K), np.full((M, N), np.nan, np.float16)
     out[:14] = np.concatenate([wide(x[:7]) @ wide(weight[0]).T, wide(x[7:14]) @ wide(weight[1]).T])
-    with pytest.warns(UserWarning, match="14 to 15"):
-        found = gemmrepro.assert_correct(x=x, weight=weight, out=out, m_sizes=[7, 7])
-    assert "add up to only 14" in found.cause
+    found = gemmrepro.assert_correct(x=x, weight=weight, out=out, m_sizes=[7, 7])
+    assert "14 to 15" in found.coverage and "add up to only 14" in found.cause
 
 
 def test_an_unused_scale_does_not_excuse_an_output_that_was_never_written(check):
@@ -230,3 +229,24 @@ def test_a_kernel_that_quantises_its_input_is_not_accused(check):
     done = check({"x": x, "weight": weight, "out": out}, "--packing Q4_0")
     assert done.status == 3 and "--allow quantised-inputs" in done.text
     assert check({"x": x, "weight": weight, "out": out}, "--packing Q4_0 --allow quantised-inputs").status == 0
+
+
+def test_a_kernel_that_does_not_wrap_a_zero_point_is_named(check):
+    layer = gptq_layer(zero=16) | {"qzeros": np.full((K // 128, N // 8), -1, np.int32)}
+    done = check(layer, "--packing gptq")
+    assert done.status == 3 and "--packing gptq-no-wrap" in done.text
+    assert check(layer, "--packing gptq-no-wrap").status == 0
+
+
+def test_a_layer_of_gpt_oss_under_its_own_names(check):
+    rng = np.random.default_rng(0)
+    blocks, scales = rng.integers(256, size=(2, N, K // 32, 16), dtype="u1"), rng.integers(120, 124, (2, N, 16), "u1")
+    values = np.stack([blocks & 15, blocks >> 4], axis=-1).view(FORMATS["e2m1"]).astype(float).reshape(2, N, K)
+    x, bias = normal(1, M, K, dtype=BF16), normal(2, 2, N, dtype=BF16)
+    weights, experts = values * 2.0 ** (wide(scales) - 127).repeat(32, -1), np.arange(M) // 8
+    out = np.einsum("mk,mnk->mn", wide(x), weights[experts]) + wide(bias)[experts]
+    layer = {"blocks": blocks, "scales": scales, "bias": bias}
+    held = {"x": x, "out": out.astype(BF16)} | {f"mlp.experts.down_proj_{name}": y for name, y in layer.items()}
+    assert check(held, "--packing fp4 --group-sizes 8,8").status == 0
+    held |= {f"mlp.experts.gate_up_proj_{name}": y[::-1] for name, y in layer.items()}
+    assert check(held, "--packing fp4 --group-sizes 8,8 --weight mlp.experts.down_proj_blocks").status == 0

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
+# TORCH_ALLOW_TF32_CUBLAS_OVERRIDE is not among them: whatever it does shows in PyTorch's own flag.
+_VARIABLES = ("NVIDIA_TF32_OVERRIDE",)
 _EMULATION = ("CUBLAS_EMULATE_", "CUBLAS_EMULATION_")
 
 

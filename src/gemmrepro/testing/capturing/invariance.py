@@ -1,5 +1,6 @@
 """Batch invariance of one kernel: the ranges of M in which a row of the output keeps its bits."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -102,8 +103,11 @@ def find_invariance(kernel: Callable[..., Any], given: Arguments, sizes: Iterabl
     a, b = given["a"], given["b"]
     if not all(isinstance(x, torch.Tensor) for x in (a, b)) or a.dim() != 2:
         raise InputError("`a` and `b` must be torch tensors, and `a` a matrix with a row for each M to try")
-    tried_sizes = sorted(set(range(1, len(a) + 1) if sizes is None else sizes))
-    if not tried_sizes or not all(isinstance(m, int) and 1 <= m <= len(a) for m in tried_sizes):
+    try:
+        tried_sizes = sorted(set(map(operator.index, range(1, len(a) + 1) if sizes is None else sizes)))
+    except TypeError:
+        tried_sizes = []
+    if not tried_sizes or not 1 <= tried_sizes[0] <= tried_sizes[-1] <= len(a):
         raise InputError(f"`sizes` must be whole numbers from 1 to {len(a)}, which is how many rows `a` has")
 
     with torch.no_grad():

@@ -70,5 +70,6 @@ def fits(given: Arguments, out: torch.Tensor) -> bool:
 
 def _distance(given: Arguments, out: torch.Tensor) -> float:
     rows = given["a"][None].flatten(0, -2)[:_ROWS_TO_TRY]
-    product = rows.double() @ given["b"].double() + given.get("bias", 0)
+    # fp32 is enough to see a cast to 16 bits, and Apple's GPUs have no fp64.
+    product = rows.float() @ given["b"].float() + given.get("bias", 0)
     return float((product - out.flatten()[: product.numel()].view_as(product)).abs().nansum())

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gemmrepro.errors import InputError
-from gemmrepro.judge.judgement import HEALTHY, Judgement, Reason, Replay
+from gemmrepro.judge.judgement import Judgement, Reason, Replay
+from gemmrepro.judge.passing import decide
 from gemmrepro.judge.screen import judge_briefly
 from gemmrepro.judge.verdict import judge
 from gemmrepro.operation.formats import Array, name_of
@@ -40,7 +41,7 @@ class Captured:
 
     @property
     def suspect(self) -> bool:
-        return self.judgement.verdict in ("defect", "inconclusive") or self.permitted is False
+        return decide(self.judgement.verdict, self.permitted) != "pass"
 
     def __str__(self) -> str:
         verdict = "forbidden reduced precision" if self.permitted is False else self.judgement.verdict
@@ -55,7 +56,7 @@ def spell_place(module: str, backward: bool = False) -> str:
 
 
 def captured(call: Call, judgement: Judgement, shape: tuple[int, ...], dtype: str) -> Captured:
-    permitted = judgement.permitted if judgement.verdict in HEALTHY else None
+    permitted = judgement.permitted if judgement.verdict in ("rounding", "reduced-precision") else None
     place = call.place
     return Captured(place.module, call.name, shape, dtype, call.settings, judgement, permitted, None, place.backward)
 
@@ -80,7 +81,7 @@ def _judge_as_far_as_needed(call: Call, operands: Operands, out: Array) -> Judge
     allowed = allowed_steps(call, operands, out)
     with unless_device_is_full():
         brief = judge_briefly(operands, out, allowed)
-        if brief and brief.permitted is not False:
+        if brief and decide(brief.verdict, brief.permitted) == "pass":
             return brief
     judgement = judge(*arrays_of(call), search=False, allow=allowed)
     return judgement if judgement.verdict == "rounding" else judge_fully(call)

@@ -4,6 +4,7 @@ The same advice is spelled differently in Python and on the command line. So in 
 for an option, `{give[name]:value}` for one with its value, and `{save}` for "pass" or "save".
 """
 
+import shlex
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +16,7 @@ from gemmrepro.simulation.steps import Narrow
 Spelling = Literal["python", "command line"]
 
 
-class Note(NamedTuple):
+class Remark(NamedTuple):
     """A remark beside a verdict. Either half may be empty."""
 
     seen: str
@@ -26,6 +27,13 @@ class Note(NamedTuple):
 _MISTAKES = {
     "missing": "`{role}` is missing{among}; {save} it under that name, or give it with {give[role]}",
     "packed-weight": "`{name}` looks like packed weights; say how they are packed, as in {give[packing]:gptq}",
+    "attention": "`{query}`, `{key}` and `{value}` look like the inputs of attention, which is no single matrix "
+    "product, so it cannot be judged as a whole. To judge one of its products, {save} that product's own output. "
+    "For the scores before the softmax, give `{query}` as `a`, `{key}` as `weight`, their scale as `alpha`, "
+    "and {give[ignore]:{value}}",
+    "routed-experts": "`{name}` sends each row to its experts, and a routed product cannot be judged as it is. "
+    "To judge the experts' product, sort the rows of `a` and `out` by expert, with a row for each choice of an expert. "
+    "Then give {give[group_sizes]}, and any routing weights as a column `scale_out`",
     "unknown-format": "`{role}` is {found}, which is not a number format that a product can have; "
     "if it holds the bits of another format, name that with {give[dtype]} or {give[out_dtype]}",
     "four-bit-codes": "NumPy did not store the format of `{role}`, and it looks like one of 4 bits; "
@@ -44,118 +52,149 @@ _MISTAKES = {
 }
 
 _NOTES = {
-    # Other interpretations of the tensors, under which the output is healthy.
-    "square-b": Note(
-        "`out` is right if the square `b` is transposed.",
+    # Other readings of the tensors. `{right}` says whether the output is then right, or only far closer.
+    "widened-output": Remark(
+        "`out` is {stored} but holds only {narrow} values, and it is right for a call that returns {narrow}.",
+        "If the call returned {narrow}, give {give[out_dtype]:{narrow}}.",
+    ),
+    "widened-inputs": Remark(
+        "The inputs are saved in a wider format but hold only {format} values, and `out` is right for a {format} call.",
+        "If the call's inputs were {format}, give {give[dtype]:{format}}.",
+    ),
+    "swapped-nibbles": Remark(
+        "`out` is {right} if the two codes in each byte of `{name}` change places.",
+        "If they are stored in that order, swap the halves of each byte before you {save} it.",
+    ),
+    "intel-int4": Remark(
+        "`out` is {right} if each byte of `{name}` has its first code in the low half, as on Intel's GPUs.",
+        "If it is stored so, {save} it as int32 of n x k/8.",
+    ),
+    "square-b": Remark(
+        "`out` is {right} if the square `b` is transposed.",
         "If `b` is stored n x k, give it as `weight` ({give[weight]}). If it is stored k x n, give it as `b`.",
     ),
-    "square-a": Note("`out` is right if the square `a` is transposed.", "If `a` is stored k x m, {save} `a.mT`."),
-    "square-out": Note("The square `out` is right once transposed.", "If it is column-major, {save} `out.mT`."),
-    "autocast": Note(
-        "`out` is right for inputs that were cast to {format}, as under autocast.",
+    "square-a": Remark("`out` is {right} if the square `a` is transposed.", "If `a` is stored k x m, {save} `a.mT`."),
+    "square-out": Remark("The square `out` is {right} once transposed.", "If it is column-major, {save} `out.mT`."),
+    "autocast": Remark(
+        "`out` is right for inputs that were cast to {format} before the call, or by autocast.",
         "If they were cast, give {give[dtype]:{format}}.",
     ),
-    "widened-fp8": Note(
+    "widened-fp8": Remark(
         "The inputs fit e4m3, and `out` is right for an fp8 call.", "If the call was in fp8, give {give[dtype]:e4m3}."
     ),
-    "input-bits": Note(
+    "input-bits": Remark(
         "`out` is right if these integers are the bits of {format}.", "If they are, give {give[dtype]:{format}}."
     ),
-    "output-bits": Note(
+    "output-bits": Remark(
         "`out` is right if its integers are the bits of {format}.", "If they are, give {give[out_dtype]:{format}}."
     ),
-    "other-format": Note(
-        "NumPy did not store the format of {names}, and `out` is right if it is {format}.",
+    "other-format": Remark(
+        "NumPy did not store the format of {names}, and `out` is {right} if it is {format}.",
         "If that is the format, give {give[format]:{first}={format}}.",
     ),
-    "scale-axis-b": Note(
-        "`scale_b` fits both ways round, and `out` is right if it is laid out like an n x k weight.",
+    "scale-axis-b": Remark(
+        "`scale_b` fits both ways round, and `out` is {right} if it is laid out like an n x k weight.",
         "If it is laid out so, give it as `weight_scale` ({give[weight_scale]}).",
     ),
-    "scale-axis-a": Note(
-        "`scale_a` fits both ways round, and `out` is right if it has one value per row.",
+    "scale-axis-a": Remark(
+        "`scale_a` fits both ways round, and `out` is {right} if it has one value per row.",
         "If it has one value per row, {save} it as m x 1.",
     ),
-    "scale-applied": Note(
-        "`out` is right without `weight_scale`.", "If the weight is dequantised already, leave `weight_scale` out."
+    "scale-applied": Remark(
+        "`out` is {right} without `weight_scale`.", "If the weight is dequantised already, leave `weight_scale` out."
     ),
-    "even-blocks": Note(
-        "`out` is right if the blocks of `{side}` that share a scale are {block}.",
+    "even-blocks": Remark(
+        "`out` is {right} if the blocks of `{side}` that share a scale are {block}.",
         "If they are, give {give[role]:{block}}.",
     ),
-    "swizzled-scales": Note(
-        "`out` is right if the scales are read in the layout of cuBLAS's 128 x 4 tiles.",
+    "swizzled-scales": Remark(
+        "`out` is {right} if the scales are read in the layout of cuBLAS's 128 x 4 tiles.",
         "If they are stored so, give {give[swizzled]:True}.",
     ),
-    "gptq-version": Note(
-        "The zero points are off by one: `out` is right if they are read as {packing} stores them.",
+    "gptq-version": Remark(
+        "The zero points are off by one: `out` is {right} if they are read as {packing} stores them.",
         "If the checkpoint is of that version, give {give[packing]:{packing}}.",
     ),
-    "gptq-wrap": Note(
-        "`out` is right if a zero point that is stored as {stored} stands for 0, and not for one more. "
-        "Version 1 of GPTQ cannot store 0, and kernels differ here.",
-        "Store the zero points as version 2 does, and give {give[packing]:gptq-v2}.",
+    "gptq-wrap": Remark(
+        "Version 1 of GPTQ cannot store a zero point of 0, and kernels differ in what they make of one. "
+        "`out` is {right} if it is read as {packing} reads it.",
+        "If the weights were made for that reading, give {give[packing]:{packing}}.",
     ),
-    "activation": Note(
+    "activation": Remark(
         "`out` is a correct product followed by {activation}.",
         "If the call applied that, give {give[activation]:{activation}}.",
     ),
-    "quantised-input": Note(
-        "`out` is right for a kernel that quantises `a` to 8 bits itself.",
-        "If this kernel does, give {give[allow]:quantised-inputs}.",
+    "quantised-input": Remark(
+        "The error is as large as that of a kernel that quantises `a` to 8 bits itself.",
+        "If you know that this kernel does so, give {give[allow]:quantised-inputs}.",
     ),
     # Signs that something was left out.
-    "near-activation": Note(
+    "near-activation": Remark(
         "`out` is far closer to {activation} of the product than to the product itself, though it is still not right.",
         "If the call applied {activation}, give {give[activation]:{activation}} to learn where it is wrong.",
     ),
-    "forgotten-bias": Note(
+    "forgotten-bias": Remark(
         "`out` is the product plus one number per column, as from a bias.", "If the call had a bias, give `bias`."
     ),
-    "forgotten-scales": Note(
+    "forgotten-scales": Remark(
         "`out` is the product times some scales.", "If the call had scales, give `scale_a` and `scale_b`."
     ),
-    "unused-tensors": Note(
-        "{names} went unused, and may be a part of the product.",
-        "If the call used such a tensor, give it with {give[role]}, or name the weights' {give[packing]}.",
+    "repacked": Remark(
+        "The weights were read as {packing}, and `out` has only its size in common with their product.",
+        "If a kernel has repacked them, {save} the checkpoint's own.",
     ),
-    "unquantised-input": Note(
-        "`input_scale` went unused, since `a` is not quantised.",
-        "If the call quantises `a`, {save} the quantised `a`, or give {give[allow]:quantised-inputs}.",
+    "right-without": Remark("`out` is right for the tensors that were used.", ""),
+    "wrong-without": Remark("`out` does not pass for the tensors that were used.", ""),
+    "unused-tensors": Remark(
+        "{names} went unused, and may be a part of the call.",
+        "If the call adds something that is made from such a tensor, give that term as `c`. "
+        "If the call makes no use of it, give {give[ignore]:{ignored}}.",
     ),
-    "as-given": Note(
+    "unused-operand": Remark(
+        "{names} went unused, and may be a part of the call.",
+        "If the call used such a tensor, give it with {give[role]}, or name the weights' {give[packing]}. "
+        "If the call makes no use of it, give {give[ignore]:{ignored}}.",
+    ),
+    "unquantised-input": Remark(
+        "{names} went unused, since `a` is not quantised.", "If the call quantises `a`, {save} the quantised `a`."
+    ),
+    "as-given": Remark(
         "", "If the tensors are just as the call had them, the fault is in the call: give {give[as_given]:True}."
     ),
     # Notes on a verdict that stands.
-    "short-sizes": Note("The groups' sizes, as the caller gave them, add up to only {total}.", ""),
-    "maybe-bias": Note("", "If the call added a bias, give `bias`."),
-    "maybe-scales": Note("", "If the call had scales, give `scale_a` and `scale_b`."),
-    "maybe-axis": Note(
+    "short-sizes": Remark("The groups' sizes, as the caller gave them, add up to only {total}.", ""),
+    "maybe-bias": Remark("", "If the call added a bias, give `bias`."),
+    "maybe-scales": Remark("", "If the call had scales, give `scale_a` and `scale_b`."),
+    "maybe-axis": Remark(
         "`scale_b` was taken to be laid out like a k x n `b`.",
         "If it is laid out like an n x k weight, give it as `weight_scale`.",
     ),
-    "maybe-format": Note(
+    "maybe-format": Remark(
         "NumPy did not store the format of {names}, which was read as e4m3.",
         "If it has another format, name that with {give[format]}.",
     ),
-    "maybe-packing": Note(
-        "The weights were read as {packing}.", "If a kernel has repacked them, {save} the checkpoint's own."
-    ),
-    "maybe-widened": Note("", "If `out` was {narrow} before it became {stored}, give {give[out_dtype]:{narrow}}."),
-    "assumed-widened": Note(
+    "set-aside": Remark("{names} went unused, and seemed to be no part of this call.", ""),
+    "maybe-cast": Remark("", "If the inputs were not fp64 in the call, name their format with {give[dtype]}."),
+    "maybe-widened": Remark("", "If `out` was {narrow} before it became {stored}, give {give[out_dtype]:{narrow}}."),
+    "assumed-widened": Remark(
         "`out` is {stored} but holds only {narrow} values, so it was judged as {narrow}.",
         "If the call's output really was {stored}, give {give[out_dtype]:{stored}}.",
     ),
-    "assumed-bits": Note(
+    "assumed-bits": Remark(
         "`out` is {stored} as the inputs are, so it too was read as the bits of {format}.",
         "If it has another format, name that with {give[out_dtype]}.",
     ),
-    "not-linear": Note("Its output is not `x @ weight.T + bias`.", "If it should be, give linear=[{module}]."),
-    "no-case": Note("No case was written: {problem}.", ""),
-    "not-allowed": Note(
-        "That breaks the promise of {promise}.", "If you accept {kernel}, give {give[allow]:{needed}}."
+    "not-linear": Remark("Its output is not `x @ weight.T + bias`.", "If it should be, give linear=[{module}]."),
+    "no-case": Remark("No case was written: {problem}.", ""),
+    "not-allowed": Remark(
+        "That breaks the promise of {promise}.", "If you know that this is {kernel}, give {give[allow]:{needed}}."
     ),
+    "not-strict": Remark(
+        "", "If you know that this is {kernel}, give {give[allow]:{needed}} in place of {give[strict]:True}."
+    ),
+    "may-allow": Remark("", "If you know that this is {kernel}, give {give[allow]:{needed}}."),
 }
+_SHOWN_NAMES = 4
 
 
 class Mistake(InputError):
@@ -189,8 +228,8 @@ def is_note(reason: Reason) -> bool:
     return reason.code in _NOTES
 
 
-def note(reason: Reason, spelling: Spelling) -> Note:
-    return Note(*(_filled(half, reason, spelling) for half in _NOTES[reason.code]))
+def note(reason: Reason, spelling: Spelling) -> Remark:
+    return Remark(*(_filled(half, reason, spelling) for half in _NOTES[reason.code]))
 
 
 def sentence(reason: Reason, spelling: Spelling) -> str:
@@ -202,9 +241,9 @@ def option(name: str, value: str, spelling: Spelling) -> str:
     """Such as `--out-dtype bf16` or `out_dtype="bf16"`. With no value, it is the option's name alone."""
     if spelling == "command line":
         flag = "--" + name.replace("_", "-")
-        return flag if value in ("", "True") else f"{flag} {value}"
-    if name == "allow" and value:
-        return "allow=[]" if value == "none" else f"allow={value.split(',')}"
+        return flag if value in ("", "True") else f"{flag} {shlex.quote(value)}"
+    if name in ("allow", "ignore") and value:
+        return "allow=[]" if (name, value) == ("allow", "none") else f"{name}={value.split(',')}"
     if name in ("block_a", "block_b") and value:
         return f"{name}=({value})"
     return f"{name}={value}" if value in ("", "True") else f'{name}="{value}"'
@@ -214,37 +253,47 @@ def _filled(text: str, reason: Reason, spelling: Spelling) -> str:
     fields = dict(reason.fields)
     if "names" in fields:
         names = fields["names"]
-        fields |= {"names": " and ".join(f"`{name}`" for name in names), "first": names[0]}
+        ignored = ",".join(names) if len(names) <= _SHOWN_NAMES else "*"
+        fields |= {"names": _listed(names), "first": names[0], "ignored": ignored}
+    fields["right"] = "right" if fields.get("is_right", True) else "still wrong, but far closer,"
     if "block" in fields:
         fields["block"] = ",".join(map(str, fields["block"]))
-    if reason.code == "not-allowed":
-        fields = _broken_promise(**fields)
+    if "explanations" in fields:
+        fields |= _steps_to_allow(fields.get("allowed", []), fields["explanations"], fields["format"])
     save = "pass" if spelling == "python" else "save"
-    return text.format(give=_Options(spelling, fields.get("role", "")), save=save, **fields)
+    return text.format(give=_OptionsByName(spelling, fields.get("role", "")), save=save, **fields)
 
 
-def _broken_promise(allowed: list[Narrow], explanations: list[list[Narrow]]) -> dict[str, str]:
+def _listed(names: list[str]) -> str:
+    shown = [f"`{name}`" for name in names[:_SHOWN_NAMES]]
+    if len(names) > _SHOWN_NAMES:
+        shown.append(f"{len(names) - _SHOWN_NAMES:,} more")
+    *first, last = shown
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _steps_to_allow(allowed: list[Narrow], explanations: list[list[Narrow]], out_format: str) -> dict[str, str]:
     """Each of `explanations` is some steps that would have to be allowed too. The first needs the fewest."""
     return {
         "promise": f"no narrow step but {', '.join(allowed)}" if allowed else "full precision",
-        "kernel": kernel_that(explanations[:1], "a narrow format"),
+        "kernel": kernel_that(explanations[:1], out_format),
         "needed": ",".join([*allowed, *explanations[0]]),
     }
 
 
 @dataclass(frozen=True)
-class _Options:
+class _OptionsByName:
     """What `give` is in a text."""
 
     spelling: Spelling
     role: str  # what `give[role]` stands for
 
-    def __getitem__(self, name: str) -> "_Option":
-        return _Option(self.role if name == "role" else name, self.spelling)
+    def __getitem__(self, name: str) -> "_SpelledOption":
+        return _SpelledOption(self.role if name == "role" else name, self.spelling)
 
 
 @dataclass(frozen=True)
-class _Option:
+class _SpelledOption:
     name: str
     spelling: Spelling
 

@@ -1,25 +1,40 @@
-"""The verdict on tensors as a user has them."""
+"""The verdict on tensors as a user has them.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+An output passes only as the user has described it. If it would pass under another reading of the tensors, or if one
+that may belong to the call went unused, the verdict is inconclusive, and it says what to give.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gemmrepro.judge.deferred import judge_lazily, judge_now
-from gemmrepro.judge.judgement import HEALTHY, Judgement, Reason
+from gemmrepro.judge.judgement import Judgement, Reason
+from gemmrepro.judge.passing import Decision, decide
+from gemmrepro.judge.verdict import judge
 from gemmrepro.operation.device import on_host
-from gemmrepro.operation.formats import Array, is_integer, name_of
+from gemmrepro.operation.floats import widen
+from gemmrepro.operation.formats import FORMATS, Array, is_integer, name_of
 from gemmrepro.operation.groups import leaves_lines_out
-from gemmrepro.operation.operands import Operands
+from gemmrepro.operation.operands import SIDES, Operands
+from gemmrepro.operation.packing.scales import is_quantised
 from gemmrepro.simulation.steps import Narrow, covered_by
-from gemmrepro.testing.checking.advice import Spelling, noted, sentence
+from gemmrepro.testing.checking.advice import Spelling, noted
 from gemmrepro.testing.checking.given import Given
-from gemmrepro.testing.checking.mixups import doubts, misunderstanding, unused_parts
-from gemmrepro.testing.checking.origin import possible_origin
-from gemmrepro.testing.checking.product import fit_output, operands_of
-from gemmrepro.testing.checking.widening import declared, narrowed_inputs
+from gemmrepro.testing.checking.omissions import (
+    UNRELATED,
+    UnusedTensors,
+    doubts,
+    forgotten,
+    may_explain,
+    unused_tensors,
+)
+from gemmrepro.testing.checking.product import declared, fit_output, narrowed_inputs, operands_of, read_operands
+from gemmrepro.testing.checking.readings import other_reading, possible_origin
 
-Judge = Callable[..., Judgement]
+# A kernel can take these steps only on inputs of certain formats.
+_STEPS_OF_AN_INPUT_FORMAT = {"products", "tf32", "split-inputs"}
 
 
 @dataclass(frozen=True)
@@ -30,103 +45,249 @@ class Examined:
     out: Array
     judgement: Judgement
     spelling: Spelling  # of the options that its advice names
-    assumed: str = ""  # where that differs from how it was stored
+    strict: bool = False
     is_as_held: bool = True  # false if the operands were unpacked or rearranged, so that the user has no such tensors
 
-    def passes(self, strict: bool) -> bool:
-        verdicts: tuple[str, ...] = ("rounding",) if strict else HEALTHY
-        # Splitting fp32 inputs is meant to give their full accuracy, so it is strict enough inside that bound.
-        if self.judgement.narrow == ["split-inputs"] and any(x.code == "inside-bound" for x in self.judgement.reasons):
-            verdicts = HEALTHY
-        return self.judgement.verdict in verdicts and self.judgement.permitted is not False
+    @property
+    def decision(self) -> Decision:
+        return decide(self.judgement.verdict, self.judgement.permitted)
 
     def on_host(self) -> "Examined":
         return replace(self, operands=on_host(self.operands), out=np.asarray(self.out))
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _Judged:
     operands: Operands
     out: Array
     judgement: Judgement
-    notes: list[Reason] = field(default_factory=list)
-    assumed: list[Reason] = field(default_factory=list)
+    notes: tuple[Reason, ...] = ()
+
+    @property
+    def passes(self) -> bool:
+        return _passes(self.judgement)
+
+    def noting(self, *notes: Reason) -> "_Judged":
+        return replace(self, notes=(*self.notes, *notes))
+
+    def undecided(self, *why: Reason) -> "_Judged":
+        """What the judge found rests on a reading that is in doubt, so only the size of the error is kept."""
+        permitted = None if self.judgement.permitted is None else False
+        judgement = Judgement("inconclusive", "", self.judgement.errors, basis=self.judgement.basis)
+        return _Judged(self.operands, self.out, replace(judgement, permitted=permitted), why)
+
+    def on_host(self) -> "_Judged":
+        return replace(self, operands=on_host(self.operands), out=np.asarray(self.out))
+
+
+@dataclass(frozen=True)
+class _Standard:
+    """What the output is held to."""
+
+    allow: Sequence[Narrow] | None
+    strict: bool
+    lazily: bool
+
+    def judged(self, operands: Operands, out: Array, search: bool = True) -> _Judged:
+        judge_it = judge_lazily if self.lazily else judge_now
+        allow = ["split-inputs"] if self.strict and self.allow is None else self.allow
+        judgement = judge_it(operands, out, allow=allow, search=search)
+        if self.strict and judgement.verdict == "reduced-precision" and not _is_as_good_as_fp32(judgement):
+            judgement = replace(judgement, permitted=False)
+        return _Judged(operands, out, judgement)
+
+    def passes(self, operands: Operands, out: Array) -> bool:
+        return self.judged(operands, out, search=False).passes
+
+    def advice(self, found: _Judged) -> list[Reason]:
+        """The steps that would have to be allowed. They are never any but those which the judge has found."""
+        judgement, allowed = found.judgement, [] if self.strict else list(self.allow or ())
+        if found.passes or any(note.code == "quantised-input" for note in found.notes):
+            return []
+        lacking = [[step for step in steps if step not in covered_by(allowed)] for steps in judgement.explanations]
+        if not (lacking := sorted(filter(None, lacking), key=len)):
+            return []
+        code = "not-strict" if self.strict else "may-allow" if self.allow is None else "not-allowed"
+        return [Reason(code, {"allowed": allowed, "explanations": lacking[:3], "format": name_of(found.out.dtype)})]
+
+
+def _passes(judgement: Judgement) -> bool:
+    return decide(judgement.verdict, judgement.permitted) == "pass"
+
+
+def _is_replayed(judgement: Judgement) -> bool:
+    return judgement.replay is not None and judgement.replay.decisive
+
+
+def _is_as_good_as_fp32(judgement: Judgement) -> bool:
+    """Splitting fp32 inputs is meant to give their full accuracy, so it is strict enough inside that bound."""
+    return judgement.narrow == ["split-inputs"] and any(each.code == "inside-bound" for each in judgement.reasons)
 
 
 def examine(
-    given: Given | Mapping[str, Array],
+    given: Given,
     *,
     dtype: str | None = None,
     out_dtype: str | None = None,
     as_given: bool = False,
     allow: Sequence[Narrow] | None = None,
+    strict: bool = False,
     spelling: Spelling = "python",
     lazily: bool = False,
 ) -> Examined:
-    """With `as_given` or `allow`, the tensors are taken to be exactly the call's, and no other interpretation is tried.
+    """With `as_given` or `allow`, the tensors are taken to be exactly the call's, so a slip in them is a defect.
 
     The tensors may be on a GPU. `lazily` is for callers who may read no more than the verdict of a healthy output.
     """
-    judge = judge_lazily if lazily else judge_now
-    stored = given if isinstance(given, Given) else Given(dict(given))
+    stored, standard = given, _Standard(allow, strict, lazily)
     given = replace(stored, roles=declared(stored.roles, dtype, out_dtype, stored.packing))
-    operands = operands_of(given.roles, given.settings)
+    operands, unread = read_operands(given.roles, given.settings)
     out = fit_output(operands, given.roles["out"])
 
-    if as_given or allow is not None or not out.size:
-        found = _as_given(given, operands, out, allow, judge)
-    elif out_dtype is None:
-        found = _in_likely_format(given, operands, out, judge)
-    else:
-        found = _weighed(given, operands, out, judge)
-    assumed = found.assumed
+    may_have_slips = not as_given and allow is None and out.size > 0
+    with np.errstate(all="ignore"):
+        found = _as_saved(operands, out, standard) if may_have_slips else standard.judged(operands, out)
+        found = _best_of_equivalents(found, _equivalents(stored, operands, dtype), standard)
+        if may_have_slips:
+            found = _with_slips(given, found, standard, out_may_be_widened=out_dtype is None)
+        elif not as_given and not found.passes and out.size:
+            found = _with_slips_mentioned(given, found.on_host(), standard, out_may_be_widened=out_dtype is None)
+        found = _with_unused(found, unused_tensors(given, unread, operands), allow)
+
+    found = found.noting(*standard.advice(found), *_short_groups(given, operands))
     if out_dtype is None and is_integer(stored.roles["out"].dtype) and not is_integer(out.dtype):
-        assumed = [Reason("assumed-bits", {"stored": str(stored.roles["out"].dtype), "format": name_of(out.dtype)})]
-    judgement = noted(found.judgement, found.notes + _short_groups(given, operands) + assumed, spelling)
-    assumption = " ".join(sentence(reason, spelling) for reason in assumed)
-    return Examined(found.operands, found.out, judgement, spelling, assumption, _is_as_held(given, operands))
+        formats = {"stored": str(stored.roles["out"].dtype), "format": name_of(out.dtype)}
+        found = found.noting(Reason("assumed-bits", formats))
+    judgement = noted(found.judgement, list(found.notes), spelling)
+    return Examined(found.operands, found.out, judgement, spelling, strict, _is_as_held(given, operands))
 
 
-def _as_given(given: Given, operands: Operands, out: Array, allow: Sequence[Narrow] | None, judge: Judge) -> _Outcome:
-    judgement = judge(operands, out, allow=allow)
-    if judgement.verdict not in HEALTHY:
-        given, operands, out = given.on_host(), on_host(operands), np.asarray(out)
-        return _Outcome(operands, out, judgement, unused_parts(given, operands))
-    if allow is None or judgement.permitted:
-        return _Outcome(operands, out, judgement)
-    lacking = [[step for step in steps if step not in covered_by(allow)] for steps in judgement.explanations]
-    lacking = sorted(filter(None, lacking), key=len)
-    broken = [Reason("not-allowed", {"allowed": list(allow), "explanations": lacking[:3]})] if lacking else []
-    return _Outcome(operands, out, judgement, broken)
+def _as_saved(operands: Operands, out: Array, standard: _Standard) -> _Judged:
+    """Inputs that hold only values of the output's format are judged in it, which is the same product.
+
+    That lets a plan be found. It may not let an output pass by a step that the saved format does not have.
+    """
+    narrow = operands if standard.strict else narrowed_inputs(operands, out.dtype)
+    found = standard.judged(narrow, out)
+    if narrow is not operands and found.passes and _STEPS_OF_AN_INPUT_FORMAT.intersection(found.judgement.narrow):
+        return found.undecided(Reason("widened-inputs", {"format": name_of(out.dtype)}), Reason("as-given"))
+    return found
 
 
-def _in_likely_format(given: Given, operands: Operands, out: Array, judge: Judge) -> _Outcome:
-    origin = possible_origin(operands, out)
+def _equivalents(stored: Given, operands: Operands, dtype: str | None) -> Iterator[Operands]:
+    """Other forms of the very call that the user has described, which kernels round differently."""
+    if operands.a.dtype == np.float16 and stored.roles["a"].dtype == np.float64:
+        yield operands_of(declared(stored.roles, dtype, None, stored.packing, directly=True), stored.settings)
+
+    # NVFP4's two global scales are read as one alpha. A kernel that dequantises both sides gives each side its own.
+    of_a = stored.roles.get("input_scale", stored.roles.get("input_global_scale"))
+    if operands.a.dtype != FORMATS["e2m1"] or of_a is None or of_a.size > 1 or "alpha" in stored.roles:
+        return
+    if operands.alpha is not None and operands.scale_a is not None and operands.scale_b is not None:
+        factor = float(of_a.item()) if "input_scale" in stored.roles else np.reciprocal(float(of_a.item()))
+        scales = (
+            widen(np.asarray(operands.scale_a)) * factor,
+            widen(np.asarray(operands.scale_b)) * operands.alpha / factor,
+        )
+        yield replace(operands, alpha=None, scale_a=scales[0].astype(np.float32), scale_b=scales[1].astype(np.float32))
+
+
+def _best_of_equivalents(found: _Judged, equivalents: Iterator[Operands], standard: _Standard) -> _Judged:
+    def merit(each: _Judged) -> tuple[bool, bool]:
+        return each.passes, each.judgement.verdict == "reduced-precision" and each.judgement.basis == "replay"
+
+    for operands in equivalents if found.judgement.verdict != "rounding" else ():
+        other = standard.judged(operands, found.out)
+        if merit(other) > merit(found):
+            # Its plan is for those operands, and would give other bits from the user's own.
+            found = replace(other, judgement=replace(other.judgement, replay=None))
+    return found
+
+
+def _with_slips(given: Given, found: _Judged, standard: _Standard, out_may_be_widened: bool) -> _Judged:
+    """For tensors that were saved, and so may not be quite the call's."""
+    if found.judgement.verdict == "rounding" or found.notes:
+        return found
+    origin = possible_origin(found.operands, found.out) if out_may_be_widened else None
+    # The noise of a narrow step can be as large as a rounding to 16 bits, so it takes a plan to explain lost bits.
+    if found.passes and (origin is None or origin.strength == "possible" or _is_replayed(found.judgement)):
+        # Casting the inputs to 16 bits is about as loud as partial sums, and the judge looks for it only in fp32.
+        may_be_cast = _maybe_cast(found) and found.out.itemsize == 2
+        found = _with_cause_in_tensors(given.on_host(), found.on_host(), standard) if may_be_cast else found
+        return found.noting(*_maybe_cast(found)) if found.passes else found
+    given, found = given.on_host(), found.on_host()
     if origin is None:
-        return _weighed(given, operands, out, judge)
-    formats = {"stored": name_of(out.dtype), "narrow": name_of(origin.out.dtype)}
-    as_stored = None if origin.strength == "certain" else _weighed(given, operands, out, judge)
-    if as_stored and as_stored.judgement.verdict == "rounding":
-        return as_stored
-    if as_stored and origin.strength == "possible":
-        notes = [] if as_stored.judgement.verdict in HEALTHY else [Reason("maybe-widened", formats)]
-        return replace(as_stored, notes=as_stored.notes + notes)
-    widened = replace(_weighed(given, operands, origin.out, judge), assumed=[Reason("assumed-widened", formats)])
-    if as_stored and as_stored.judgement.verdict in HEALTHY and widened.judgement.verdict != "rounding":
-        return as_stored
-    return widened
+        return _with_cause_in_tensors(given, found, standard)
+
+    formats = {"stored": name_of(found.out.dtype), "narrow": name_of(origin.out.dtype)}
+    if origin.strength == "possible":
+        return _with_cause_in_tensors(given, found, standard).noting(Reason("maybe-widened", formats))
+    narrow = standard.judged(narrowed_inputs(found.operands, origin.out.dtype), origin.out)
+    if narrow.passes:
+        return found.undecided(Reason("widened-output", formats), Reason("as-given"))
+    # It fails in either format, and a fault is easier to name without the noise of that rounding.
+    narrow = _with_cause_in_tensors(given, narrow, standard)
+    if narrow.judgement.verdict == "inconclusive":
+        return narrow.noting(Reason("maybe-widened", formats))
+    return narrow.noting(Reason("assumed-widened", formats))
 
 
-def _weighed(given: Given, operands: Operands, out: Array, judge: Judge) -> _Outcome:
-    operands = narrowed_inputs(operands, out.dtype)
-    judgement = judge(operands, out)
-    if judgement.verdict in HEALTHY:
-        return _Outcome(operands, out, judgement)
-    given, operands, out = given.on_host(), on_host(operands), np.asarray(out)
-    if reasons := misunderstanding(given, operands, out, judgement):
-        undecided = Judgement("inconclusive", "", judgement.errors, basis=judgement.basis)
-        return _Outcome(operands, out, undecided, [*reasons, Reason("as-given")])
-    return _Outcome(operands, out, judgement, doubts(given, operands, out, judgement))
+def _with_cause_in_tensors(given: Given, found: _Judged, standard: _Standard) -> _Judged:
+    """For an output that the judge found wrong, or less than exact."""
+    operands, out, judgement = found.operands, found.out, found.judgement
+    if slips := other_reading(given, operands, out, standard.passes):
+        return found.undecided(*slips, Reason("as-given"))
+    if judgement.verdict == "reduced-precision":  # the error is understood
+        return found
+    if _may_quantise_input(found):
+        undecided = found.undecided(Reason("quantised-input"), Reason("as-given"))
+        return replace(undecided, judgement=replace(undecided.judgement, explanations=[["quantised-inputs"]]))
+    if omissions := forgotten(given, operands, out, judgement):
+        return found.undecided(*omissions, Reason("as-given"))
+    return found.noting(*doubts(given, operands, out, judgement), *_maybe_cast(found))
+
+
+def _with_slips_mentioned(given: Given, found: _Judged, standard: _Standard, out_may_be_widened: bool) -> _Judged:
+    """A promise is made about a kernel, so the failure stands. The user still learns if a slip would explain it."""
+    if out_may_be_widened and (origin := possible_origin(found.operands, found.out)):
+        formats = {"stored": name_of(found.out.dtype), "narrow": name_of(origin.out.dtype)}
+        return found.noting(Reason("maybe-widened", formats), *_maybe_cast(found))
+    slips = other_reading(given.on_host(), found.operands, found.out, standard.passes)
+    return found.noting(*(slips or _maybe_cast(found)))
+
+
+def _maybe_cast(found: _Judged) -> list[Reason]:
+    """Few kernels take fp64 and return less, but NumPy's generators make fp64."""
+    are_fp64 = all(getattr(found.operands, side).dtype == np.float64 for side in SIDES)
+    return [Reason("maybe-cast")] if are_fp64 and found.out.dtype != np.float64 else []
+
+
+def _may_quantise_input(found: _Judged) -> bool:
+    """Kernels for quantised weights, such as llama.cpp's, often quantise `a` too. The judge has to be told so.
+
+    That step is loud enough to hide a fault, so it is no explanation where the judge has found one.
+    """
+    operands, judgement = found.operands, found.judgement
+    has_codes = is_quantised(operands.b) or operands.scale_b is not None
+    if is_quantised(operands.a) or not has_codes or judgement.errors.relative > UNRELATED or "k" in judgement.where:
+        return False
+    again = judge(operands, found.out, search=False, allow=["quantised-inputs"])
+    return _passes(again) and ["quantised-inputs"] in again.explanations
+
+
+def _with_unused(found: _Judged, unused: UnusedTensors, allow: Sequence[Narrow] | None) -> _Judged:
+    """Neither a pass nor a failure may rest on leaving out a tensor that the call may have used."""
+    reasons = unused.reasons()
+    if not reasons or found.judgement.verdict == "inconclusive":
+        return replace(found, notes=(*reasons, *found.notes))
+    if found.passes:
+        return found.undecided(Reason("right-without"), *reasons) if unused.parts else found.noting(*reasons)
+    if "quantised-inputs" in (allow or ()):  # the judge has allowed for what such scales do
+        unused = unused._replace(quantising=[])
+    found = found.on_host()
+    if may_explain(unused, found.operands, found.out, found.judgement):
+        return found.undecided(Reason("wrong-without"), *reasons)
+    return found.noting(*reasons)
 
 
 def _short_groups(given: Given, operands: Operands) -> list[Reason]:

@@ -7,8 +7,7 @@ from gemmrepro.simulation.description import describe
 from gemmrepro.simulation.plan import Plan, parse
 from gemmrepro.simulation.replay import replay
 from gemmrepro.testing.checking.given import Given
-from gemmrepro.testing.checking.product import operands_of
-from gemmrepro.testing.checking.widening import declared, narrowed_inputs
+from gemmrepro.testing.checking.product import declared, narrowed_inputs, operands_of
 
 
 def replay_given(given: Given, plan: str, dtype: str | None) -> Array:

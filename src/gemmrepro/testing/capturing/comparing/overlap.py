@@ -45,11 +45,16 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
         return x.view(torch.uint8).float()
     if x.is_complex():
         return torch.view_as_real(x)
-    return x.float() if x.is_floating_point() and x.element_size() <= 4 else x.double()
+    return x.float() if x.is_floating_point() and x.element_size() <= 4 else _with_fp64(x).double()
+
+
+def _with_fp64(x: torch.Tensor) -> torch.Tensor:
+    """On a device that has that format, which Apple's GPUs and some others lack."""
+    return x if x.is_cuda else x.cpu()
 
 
 def _norm(x: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(x, dtype=torch.float64))
+    return float(torch.linalg.vector_norm(_with_fp64(x), dtype=torch.float64))
 
 
 @dataclass(frozen=True)
@@ -274,13 +279,14 @@ def _by_content(left: Side, right: Side) -> Overlap:
         return overlap
     small, large = sorted([left, right], key=lambda side: side.size(M))
     ours, theirs = (
-        _widened(side.terms["a"][:, :_COLUMNS_TO_MATCH]).flatten(1).double().nan_to_num(0, 0, 0)
+        _with_fp64(_widened(side.terms["a"][:, :_COLUMNS_TO_MATCH])).flatten(1).double().nan_to_num(0, 0, 0)
         for side in (small, large)
     )
     nearest = []
     for rows in torch.split(torch.arange(len(ours), device="cpu"), _ROWS_AT_A_TIME):
         gaps = torch.cdist(ours[rows], theirs)
         if "group" in small.terms and "group" in large.terms:
-            gaps.masked_fill_(small.terms["group"][rows] != large.terms["group"].T, math.inf)
+            in_other_group = small.terms["group"][rows] != large.terms["group"].T
+            gaps.masked_fill_(in_other_group.to(gaps.device), math.inf)
         nearest.append(gaps.argmin(1))
     return overlap.keeping(M, torch.cat(nearest))

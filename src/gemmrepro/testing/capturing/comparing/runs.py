@@ -11,6 +11,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +56,9 @@ def _checked(samples: Any) -> list[int] | None:
         return None
     places = samples.tolist() if hasattr(samples, "tolist") else samples
     places = list(places) if isinstance(places, Iterable) else [places]
-    if not places or not all(type(x) is int and x >= 0 for x in places):
+    if not places or not all(isinstance(x, Integral) and not isinstance(x, bool) and int(x) >= 0 for x in places):
         raise InputError(f"`samples` must list places in the larger batch, such as [2, 5]; it is {samples!r:.40}")
-    return None if places == list(range(len(places))) else places
+    return None if places == list(range(len(places))) else [int(x) for x in places]
 
 
 def _compare_functions(

@@ -20,12 +20,13 @@ def product(a, b, out="bf16", **others):
 @pytest.mark.parametrize("name", ["bf16", "fp16"])
 @pytest.mark.parametrize("size", [1, 16])
 @pytest.mark.parametrize("inputs_too", [False, True])
-def test_a_result_saved_after_float_is_rounding(name, size, inputs_too):
+def test_a_result_saved_after_float_passes_once_its_format_is_named(name, size, inputs_too):
     a, b = normal(1, size, 96, dtype=name), normal(2, 96, size, dtype=name)
     out = product(a, b, name).astype(np.float32)
     a, b = (x.astype(np.float32) if inputs_too else x for x in (a, b))
     found = gemmrepro.check(a, b, out)
-    assert found.verdict == "rounding" and f"judged as {name}" in found.cause
+    assert found.verdict == "inconclusive" and f'out_dtype="{name}"' in found.cause
+    assert gemmrepro.check(a, b, out, out_dtype=name).verdict == "rounding"
 
 
 def test_saying_that_the_output_was_fp32_makes_its_16_bits_a_defect():
@@ -51,9 +52,9 @@ def test_what_cannot_be_known_can_be_said():
     assert gemmrepro.check(a, b, out, out_dtype="bf16").verdict == "rounding"
 
 
-def test_constants_that_lost_terms_cannot_explain_are_read_as_widened():
+def test_constants_that_lost_terms_cannot_explain_may_have_been_widened():
     a, b = np.full((4, 80), 0.1, FORMATS["bf16"]), np.ones((80, 4), FORMATS["bf16"])
-    assert gemmrepro.check(a, b, product(a, b).astype(np.float32)).verdict == "rounding"
+    assert gemmrepro.check(a, b, product(a, b).astype(np.float32)).reasons[0].code == "widened-output"
 
 
 @pytest.mark.parametrize("which", ["a", "b", "out"])
@@ -123,3 +124,70 @@ def test_a_forgotten_bias_shows_through_the_error_of_a_long_sum(seed, plan, rows
     a, b = normal(seed, rows, 2048, dtype="fp16"), normal(seed + 10, 2048, 32, dtype="fp16")
     out = gemmrepro.replay(a, b, plan, bias=size * normal(seed + 20, 32, dtype="fp32"))
     assert [reason.code for reason in gemmrepro.check(a, b, out).reasons] == ["forgotten-bias", "as-given"]
+
+
+@pytest.mark.parametrize(
+    ("name", "plan"),
+    [("fp32", "hopper inputs=tf32 out=fp32"), ("bf16", "hopper out=bf16"), ("bf16", "hopper out=fp32")],
+)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_inputs_that_were_saved_in_fp64_name_the_calls_format(name, plan, is_transposed):
+    a, b = normal(1, 64, 64, dtype="fp64"), normal(2, 64, 24, dtype="fp64")
+    out = gemmrepro.replay(a.astype(FORMATS[name]), b.astype(FORMATS[name]), plan)
+    found = gemmrepro.check(a.T if is_transposed else a, b, out)
+    assert found.verdict == "inconclusive" and f'dtype="{name}"' in found.cause
+    assert ("square `a`" in found.cause) == is_transposed
+    assert f'dtype="{name}"' in gemmrepro.check(a, b, out, allow=["tf32"]).cause
+    gemmrepro.assert_correct(a, b, out, dtype=name, allow=["tf32"])
+
+
+@pytest.mark.parametrize("by_way_of", [np.float32, np.float64])
+def test_fp64_is_cast_to_fp16_as_either_pytorch_or_numpy_does(by_way_of):
+    # Just above a tie of fp16, so that rounding to fp32 first makes it one.
+    a, b = normal(1, 16, 64, dtype="fp64"), normal(2, 64, 24, dtype="fp64")
+    a[:, 0] = 256 * (1 + 2.0**-11 + 2.0**-30)
+    out = product(a.astype(by_way_of).astype(np.float16), b.astype(np.float16), "fp32")
+    gemmrepro.assert_correct(a, b, out, dtype="fp16", allow=[])
+
+
+def test_a_step_that_only_narrower_inputs_have_does_not_pass_on_a_guess():
+    a, b = normal(1, 16, 96, dtype="fp32"), normal(2, 96, 24, dtype="fp32")
+    out = gemmrepro.replay(a, b, "hopper inputs=tf32 out=fp32")
+    found = gemmrepro.check(a.astype(np.float64), b.astype(np.float64), out)
+    assert found.verdict == "inconclusive" and 'dtype="fp32"' in found.cause
+
+
+def test_an_output_of_zeros_is_not_taken_for_a_bias():
+    a, b = normal(1, 1, 96), normal(2, 96, 24)
+    found = gemmrepro.check(a, b, np.zeros((1, 24), a.dtype))
+    assert found.verdict == "defect" and "bias" not in found.cause
+
+
+def int4_layer(rows):
+    rng = np.random.default_rng(0)
+    codes, pairs = rng.integers(16, size=(48, 256), dtype=np.uint8), normal(3, 2, 48, 2) / FORMATS["bf16"].type(64)
+    scales, shifts = (pairs[..., i].astype(float).repeat(128, 0) for i in (0, 1))
+    x = normal(1, rows, 256)
+    out = (x.astype(float) @ ((codes.T - 8.0) * scales + shifts)).astype(x.dtype)
+    return codes, {"x": x, "scales_and_zeros": pairs, "out": out, "packing": "torch-int4"}
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_the_other_order_of_the_codes_in_a_byte_is_not_accused(rows):
+    codes, held = int4_layer(rows)
+    low_first = codes[:, ::2] | codes[:, 1::2] << 4
+    assert "int32" in gemmrepro.check(**held, weight=low_first).cause
+    assert gemmrepro.check(**held, weight=low_first).verdict == "inconclusive"
+    assert gemmrepro.check(**held, weight=low_first, as_given=True).verdict == "defect"
+    gemmrepro.assert_correct(**held, weight=low_first.view(np.int32))
+
+    held["out"][:, 7] = 0
+    found = gemmrepro.check(**held, weight=low_first)
+    assert found.verdict == "inconclusive" and "still wrong" in found.cause
+    assert gemmrepro.check(**held, weight=low_first.view(np.int32)).verdict == "defect"
+
+
+def test_weights_that_a_kernel_has_repacked_are_not_accused():
+    codes, held = int4_layer(8)
+    repacked = (codes.T[:, :24] | codes.T[:, 24:] << 4).reshape(48, 128)
+    assert gemmrepro.check(**held, weight=repacked).reasons[0].code == "repacked"
