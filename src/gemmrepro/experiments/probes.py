@@ -153,7 +153,7 @@ class _Prober:
             out = result.output
             assessment = oracle.assess_exact(operands, out, expected, allow, cannot_round=cannot_round(problem))
             if assessment.decision == "fail":
-                return _WrongOutput(out, expected, oracle.misses(out, expected, problem.activation))
+                return _WrongOutput(out, expected, oracle.misses(operands, out, expected))
             if assessment.decision == "undecided":
                 self._undecided = assessment.cause
         return None

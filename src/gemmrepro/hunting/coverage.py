@@ -20,6 +20,7 @@ _FAR_SHARE = 0.2  # of the time
 
 _FEWEST_CHECKED = 30  # by then each layout, and a size on each side of a tile's edge, has most likely been drawn
 _MOST_REFUSED = 0.9
+_CHANCE = 1e-4  # below which it is taken for no accident that all calls with some value were refused
 _MOST_UNDECIDED = 0.1  # of all outputs
 
 
@@ -131,9 +132,10 @@ def left_out(trials: Trials, reach: Reach) -> list[str]:
             found.append(f"{label} past {FAR:,}, where the kernel refused every call.")
         elif axis in reach.too_large:
             found.append(f"{label} past {FAR:,}, since the other sizes make such a call too large.")
+    refused_share = len(trials.refused) / max(trials.tried, 1)
     for name in trials.space.varied:
         checked = {each.call[name] for each in trials.record}
-        refused = {call[name] for call in trials.refused}
-        if values := [repr(value) for value in trials.space.choices[name] if value in refused - checked]:
+        counts = Counter(call[name] for call in trials.refused if call[name] not in checked)
+        if values := [repr(value) for value, count in counts.items() if refused_share**count < _CHANCE]:
             found.append(f"{name} = {' or '.join(values)}, where the kernel refused every call.")
     return found

@@ -120,6 +120,8 @@ class Investigator:
 
     def _repeats(self, failure: TriedCall, times: int) -> bool:
         """The end of the budget is no sign that a failure comes and goes."""
+        if failure.wrong not in FATAL and self._trials.history.followed_a_like_call(failure.row):
+            self._trials.attempt(failure.call, is_repeat=True)  # it may fail only then
         again = (self._trials.attempt(failure.call, is_repeat=True) for _ in range(times))
         return all(tried is None or tried.wrong for tried in again)
 
@@ -148,11 +150,14 @@ class Investigator:
     def _failing_like(self, kind: Kind, tries: int, most_failures: int = _CHEAP.shrinking) -> Attempt[TriedCall]:
         """An attempt that keeps clear of known faults, since shrinking would otherwise slip into them."""
         failures = 0
+        right: set[HuntCall] = set()  # shrinking comes back to many calls
 
         def attempt(call: HuntCall) -> TriedCall | None:
             nonlocal failures
             call = self._operation.normalised(call)
-            if failures >= most_failures or self._suspects.predict_failure(call, self._hiding(kind)):
+            if failures >= most_failures or call.having(seed=0) in right:
+                return None
+            if self._suspects.predict_failure(call, self._hiding(kind)):
                 return None
             needs_more_tries = tries > 1 and self._operation.is_weak(call)
             for step in range(2 * tries if needs_more_tries else tries):
@@ -163,6 +168,7 @@ class Investigator:
                     is_alike = tried.wrong in family(kind) and not self._suspects.explain(tried)
                     failures += is_alike
                     return tried if is_alike else None
+            right.add(call.having(seed=0))
             return None
 
         return attempt

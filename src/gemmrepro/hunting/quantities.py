@@ -54,19 +54,24 @@ def memory_quantities(tensor: str) -> dict[str, Quantity]:
 class CallHistory:
     """What came before each call. That matters to a kernel that keeps state, such as a workspace for each shape."""
 
-    def __init__(self, axes_by_words: Mapping[str, Iterable[str]]) -> None:
-        """It remembers the sizes of these sets of axes, the whole shape first."""
-        self._axes = {words: tuple(axes) for words, axes in axes_by_words.items()}
+    SAME_SHAPE = "earlier shape"  # the name of the quantity that is about all axes
+
+    def __init__(self, all_axes: Iterable[str], some_axes: Mapping[str, tuple[str, ...]]) -> None:
+        """It remembers whole shapes, and the sizes of each set of `some_axes`, whose keys say them in words."""
+        self._axes = {"shape": tuple(all_axes), **some_axes}
         self._seen: dict[str, set[tuple[int, ...]]] = {words: set() for words in self._axes}
         self._last: dict[str, tuple[int, ...]] = {}
         self.quantities: dict[str, Quantity] = {}
-        for place, words in enumerate(self._axes):
-            cost = 0.1 if place else 0
+        for words in self._axes:
+            cost = 0.1 if words in some_axes else 0
             same = f"had the same {words}"
             earlier = switch(f"an earlier call {same}", f"no earlier call {same}", cost)
             last = switch(f"the call before {same}", f"the call before had another {words}", cost + 0.05)
             self.quantities[f"earlier {words}"] = earlier._replace(topics=("history",), is_known_before=False)
             self.quantities[f"last {words}"] = last._replace(topics=("history",), is_known_before=False)
+
+    def followed_a_like_call(self, row: Mapping[str, Any]) -> bool:
+        return any(row[f"last {words}"] == "True" for words in self._axes)
 
     def add(self, call: HuntCall) -> dict[str, str]:
         """Returns the value of each of `quantities` for this call."""

@@ -9,7 +9,7 @@ import numpy as np
 from gemmrepro.hunting.calls import CallResult, HuntCall
 from gemmrepro.hunting.conditions import Condition, Row
 from gemmrepro.hunting.operation import Assessment
-from gemmrepro.hunting.quantities import MEMORY
+from gemmrepro.hunting.quantities import MEMORY, CallHistory
 from gemmrepro.hunting.rules import COVER_ALL, CallTable, Clause, covers, fit_rule, leaving_others
 from gemmrepro.hunting.trials import FATAL, Kind, Trials, TriedCall
 from gemmrepro.operation.formats import Array
@@ -92,7 +92,10 @@ class Suspects:
         return {topic for each in conditions for name in each.names for topic in self._topics_of(name)}
 
     def needs_an_earlier_call(self, suspect: Suspect) -> bool:
-        return any(each.name in self._trials.history.quantities for each in suspect.conditions)
+        return bool(self._conditions_on_history(suspect))
+
+    def _conditions_on_history(self, suspect: Suspect) -> Clause:
+        return tuple(each for each in suspect.conditions if each.name in self._trials.history.quantities)
 
     # ---- Their rules
 
@@ -103,6 +106,10 @@ class Suspects:
         may_go_unseen = suspect.kind in ("values", "precision")
         weak = np.array([may_go_unseen and each.is_weak for each in record], bool)
         table = CallTable({}, self._record_as_columns(), wrong, weak)
+        if on_history := self._conditions_on_history(suspect):
+            # An earlier call that had only some of the same sizes may have taken a path that leaves no state.
+            is_first_of_its_shape = table.columns[CallHistory.SAME_SHAPE] == "False"
+            table = replace(table, weak=weak | (table.inside([on_history]) & is_first_of_its_shape))
 
         kept = np.array([self._speaks_of(suspect, each) for each in record], bool)
         is_inside_own_rule = table.inside(suspect.clauses)

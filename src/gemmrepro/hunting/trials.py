@@ -65,7 +65,7 @@ class Trials:
         self.last_crash: TriedCall | None = None  # if it ended the search
         self.variants = CompiledVariants(operation)
         shapes = {" and ".join(operation.quantity(axis).label for axis in axes): axes for axes in operation.tensor_axes}
-        self.history = CallHistory({"shape": tuple(self.space.sizes)} | shapes)
+        self.history = CallHistory(self.space.sizes, shapes)
         self._run = run
         self._outcomes: set[int] = set()  # as hashes
         self._judged_outputs = 0

@@ -24,9 +24,11 @@ from gemmrepro.operation.product import Product
 
 Allow = Collection[str] | None
 
-# Exact inputs are there to show gross errors, so an activation may be off by this much of its own value. Ordinary data
-# holds it to the judge's bound.
+# Exact inputs are there to show gross errors, so an activation may be off by so many units in the last place.
+# Ordinary data holds it to the judge's bound.
 _ACTIVATION_ULPS = 2
+# It may also be off by this much of its argument, since `1 + erf` and its like cancel in fp32 in the negative tail.
+_CANCELLATION = 2.0**-22
 
 # The judge's codes that one mistake gives by turns, at different shapes. Any other code says only that data is wrong.
 _SYMPTOMS = {
@@ -56,16 +58,17 @@ def expected_output(operands: Operands) -> Array:
     return activated(piece, terms.finish(a @ b)).reshape(product.out_shape)
 
 
-def misses(out: Array, expected: Array, activation: str | None) -> Array:
+def misses(operands: Operands, out: Array, expected: Array) -> Array:
     """The elements of an output of exact inputs that are not plainly right."""
     got = out if out.dtype.kind == "c" else widen(out)
     differs: Array = got != expected
     if not differs.any() or is_integer(out.dtype) or out.dtype.kind == "c":
         return differs
     differs &= got != widen(round_to(expected, out.dtype))
-    if activation and not ACTIVATIONS[activation].exact and out.itemsize > 1:
-        ulps = np.abs(got - expected) / (2 * limits(name_of(out.dtype)).half_ulp(np.ascontiguousarray(expected)))
-        differs &= ~(ulps <= _ACTIVATION_ULPS)
+    activation_rounds = operands.activation and not ACTIVATIONS[operands.activation].exact
+    if activation_rounds and out.itemsize > 1 and differs.any():
+        is_close = np.abs(got - expected) <= _room_for_the_activation(operands, expected, name_of(out.dtype))
+        differs &= ~is_close
     return differs
 
 
@@ -73,13 +76,13 @@ def assess_exact(
     operands: Operands, out: Array, expected: Array, allow: Allow, *, cannot_round: bool, explain: bool = False
 ) -> Assessment:
     """`cannot_round` says that no step of a right kernel rounds, as far as the inputs decide that."""
-    missed = misses(out, expected, operands.activation)
+    missed = misses(operands, out, expected)
     if not missed.any():
         return Assessment("pass")
     holds_the_output = np.array_equal(expected.astype(out.dtype).astype(expected.dtype), expected)
     if cannot_round and holds_the_output and "quantised-inputs" not in (allow or ()):
         return _explained_proof(operands, out, expected, missed) if explain else Assessment("fail", is_proof=True)
-    assessment = assess_ordinary(operands, out, allow, explain=explain)
+    assessment = _judged(operands, out, allow, search=False)  # no plan shows on whole numbers
     if assessment.decision == "fail" and assessment.judgement and assessment.judgement.verdict != "defect":
         # Small whole numbers are poor evidence of which narrow step was taken, so ordinary data must settle that.
         return Assessment("undecided", needed_judge=True, cause=assessment.cause)
@@ -87,16 +90,30 @@ def assess_exact(
 
 
 def assess_ordinary(operands: Operands, out: Array, allow: Allow, *, explain: bool = False) -> Assessment:
+    assessment = _judged(operands, out, allow, search=explain)
+    if assessment.decision == "undecided" and not explain:
+        return _judged(operands, out, allow, search=True)  # a plan that gives every bit may settle it
+    return assessment
+
+
+def _judged(operands: Operands, out: Array, allow: Allow, *, search: bool) -> Assessment:
     passed = screen(operands, out, allow)
     if passed and decide(passed.verdict, passed.permitted) == "pass":
         return Assessment("pass", needed_judge=passed.basis == "replay")
-    judgement = judge(operands, out, search=explain, allow=allow)
-    if not explain and decide(judgement.verdict, judgement.permitted) == "undecided":
-        judgement = judge(operands, out, search=True, allow=allow)  # a plan that gives every bit may settle it
+    judgement = judge(operands, out, search=search, allow=allow)
     decision, cause = decide(judgement.verdict, judgement.permitted), judgement.cause
     if decision == "fail" and judgement.verdict == "reduced-precision":
         cause += " `allow` does not permit that."
     return Assessment(decision, needed_judge=True, judgement=judgement, cause=cause, symptom=_symptom(judgement))
+
+
+def _room_for_the_activation(operands: Operands, expected: Array, out_format: str) -> Array:
+    size = np.abs(expected_output(operands.having({"activation": None})))
+    if ACTIVATIONS[str(operands.activation)].gated:
+        size = np.multiply(*np.split(size, 2, axis=-1))
+    ulp = 2 * limits(out_format).half_ulp(np.ascontiguousarray(expected))
+    room: Array = _ACTIVATION_ULPS * ulp + _CANCELLATION * size
+    return room
 
 
 def _explained_proof(operands: Operands, out: Array, expected: Array, missed: Array) -> Assessment:
