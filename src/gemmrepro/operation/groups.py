@@ -79,6 +79,14 @@ def leaves_lines_out(operands: Operands) -> bool:
     return operands.group_ends is not None and int(operands.group_ends[-1]) < _extents(operands)[cut_axis(operands)]
 
 
+def without_padding(operands: Operands, out: Array) -> tuple[Operands, Array]:
+    """Without the rows or columns past the last group, which a call leaves unwritten."""
+    if operands.group_ends is None or not leaves_lines_out(operands) or (axis := cut_axis(operands)) == "k":
+        return operands, out
+    end = _ends(operands, axis)[-1]
+    return _lines(operands, axis, 0, end), out[:end] if axis == "m" else out[:, :end]
+
+
 def _ends(operands: Operands, axis: Axis) -> list[int]:
     ends = operands.group_ends
     if ends is None or ends.ndim != 1 or not ends.size or not is_integer(ends.dtype):
@@ -100,14 +108,17 @@ def _extents(operands: Operands) -> dict[str, int]:
 
 
 def _one_group(operands: Operands, axis: Axis, number: int, start: int, end: int) -> Operands:
+    own = {name: x[number % len(x)] for name, x in operands.tensors().items() if x.ndim == 3}
+    return _lines(operands.having(own | {"group_ends": None}), axis, start, end)
+
+
+def _lines(operands: Operands, axis: Axis, start: int, end: int) -> Operands:
     extent = _extents(operands)[axis]
     blocks = {side: block_of(operands, side) for side in SIDES}
-    changed: dict[str, Any] = {"group_ends": None, "block_a": blocks["a"], "block_b": blocks["b"]}
+    changed: dict[str, Any] = {"block_a": blocks["a"], "block_b": blocks["b"]}
     for name, tensor in operands.tensors().items():
         if name == "group_ends":
             continue
-        if tensor.ndim == 3:
-            tensor = tensor[number % len(tensor)]
         like = shaped_like(name)
         if axis in _AXES[like]:
             place = _AXES[like].index(axis) - 2

@@ -65,7 +65,8 @@ def torch_permits(problem: Problem, settings: Mapping[str, Any]) -> frozenset[Na
         steps |= {"cast-inputs"}
     if problem.b_dtype in INTEGER_WEIGHTS and problem.dtype not in TORCH_FP8 and not problem.groups_cut:
         steps |= {"dequantised"}  # the kernels for such weights convert them to the format of `a`
-    return steps if on_cpu else with_emulation(steps, problem, settings["env"])
+    # A CPU may be set to flush subnormal numbers, which no flag for products records.
+    return steps | {"subnormals", "scalars"} if on_cpu else with_emulation(steps, problem, settings["env"])
 
 
 def asks_for_tf32(settings: Mapping[str, Any]) -> bool:

@@ -1,7 +1,9 @@
 """What a capture cannot see, it names."""
 
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import gemmrepro
+from gemmrepro.testing.capturing import recorder
+from gemmrepro.testing.capturing.products import judge_call
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 X = torch.ones(8, 8)
@@ -107,3 +111,25 @@ def test_a_triton_kernel_is_named():
     with gemmrepro.capture() as recording:
         idle_kernel[(1,)](X.cuda())
     assert "idle_kernel" in str(recording)
+
+
+def test_captures_that_overlap_in_two_threads_leave_no_hook_behind():
+    before = threading.Thread.start, threading.getprofile(), torch.cuda.CUDAGraph.replay
+    first, second = gemmrepro.capture(), gemmrepro.capture()
+    with ThreadPoolExecutor(1) as pool:
+        with first:
+            pool.submit(second.__enter__).result()
+        in_a_new_thread()
+        pool.submit(second.__exit__, None, None, None).result()
+    assert second.not_judged == {"whatever other threads ran": 1}
+    assert (threading.Thread.start, threading.getprofile(), torch.cuda.CUDAGraph.replay) == before
+
+
+def test_the_judges_own_threads_are_not_counted():
+    def judging_in_a_thread(call, save):
+        in_a_new_thread()
+        return judge_call(call, save)
+
+    with mock.patch.object(recorder, "judge_call", judging_in_a_thread), gemmrepro.capture() as recording:
+        X @ X
+    assert (len(recording.products), recording.not_judged) == (1, {})

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from gemmrepro.judge.passing import decide
 from gemmrepro.judge.screen import judge_briefly
 from gemmrepro.judge.verdict import judge
 from gemmrepro.operation.formats import Array, name_of
+from gemmrepro.operation.groups import without_padding
 from gemmrepro.operation.operands import SIDES, Operands
 from gemmrepro.operation.pytorch import in_place, to_array, unless_device_is_full
 from gemmrepro.operation.tensor_problem import problem_of
@@ -25,6 +27,11 @@ from gemmrepro.testing.checking.advice import noted
 from gemmrepro.testing.checking.given import DESCRIPTIONS
 from gemmrepro.testing.checking.product import fit_output, operands_of
 from gemmrepro.testing.promises import torch_permits
+
+# Where no setting of PyTorch's says anything, as on a CPU or for sparse products, its own kernels take any of these.
+_STEPS_OF_STOCK_KERNELS: tuple[Narrow, ...] = ("tf32", "fp8-accumulator", "accumulator", "dequantised", "subnormals")
+
+_Answer = TypeVar("_Answer", Judgement, Judgement | None)
 
 
 @dataclass(frozen=True)
@@ -78,19 +85,28 @@ def judge_call(call: Call, save: Callable[[CaseDraft], Path] | None) -> Captured
 
 def _judge_as_far_as_needed(call: Call, operands: Operands, out: Array) -> Judgement:
     """Most outputs pass where they are. The search for a plan costs the most, and only a doubtful one needs it."""
-    allowed = allowed_steps(call, operands, out)
     with unless_device_is_full():
-        brief = judge_briefly(operands, out, allowed)
+        brief = _held_to_settings(call, judge_briefly, operands, out)
         if brief and decide(brief.verdict, brief.permitted) == "pass":
             return brief
-    judgement = judge(*arrays_of(call), search=False, allow=allowed)
+    judgement = _held_to_settings(call, partial(judge, search=False), *arrays_of(call))
     return judgement if judgement.verdict == "rounding" else judge_fully(call)
 
 
 def judge_fully(call: Call) -> Judgement:
     """On the CPU, and with the search for a plan."""
-    operands, out = arrays_of(call)
-    return judge(operands, out, allow=allowed_steps(call, operands, out))
+    return _held_to_settings(call, judge, *arrays_of(call))
+
+
+def _held_to_settings(call: Call, judge_with: Callable[..., _Answer], operands: Operands, out: Array) -> _Answer:
+    promised = allowed_steps(call, operands, out)
+    operands, out = without_padding(operands, out)
+    if promised is not None or not call.declared:
+        return judge_with(operands, out, allow=promised)
+    judgement = judge_with(operands, out, allow=_STEPS_OF_STOCK_KERNELS)
+    if judgement is not None and judgement.permitted:  # but no promise was made, so none was kept
+        return replace(judgement, permitted=None)
+    return judgement
 
 
 def credible_replay(judgement: Judgement, device: str) -> Replay | None:

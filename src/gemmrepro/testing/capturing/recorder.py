@@ -4,7 +4,6 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,6 @@ MOST_STEPS = 100_000
 
 class Recorder(Watcher):  # type: ignore[no-untyped-call]
     def __init__(self, save_case: Callable[[CaseDraft], Path] | None, linear: tuple[type, ...], calls: int) -> None:
-        if not isinstance(calls, Integral) or calls < 1:
-            raise InputError(f"`calls` must be a whole number of at least 1, or nothing is judged; it is {calls!r:.40}")
         super().__init__(linear)
         self.not_judged = Counter[str]()  # reason: calls
         self._save_case, self._calls = save_case, calls

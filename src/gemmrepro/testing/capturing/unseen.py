@@ -4,9 +4,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._dynamo import convert_frame, eval_frame
@@ -23,27 +22,62 @@ _GENERATED = ("triton_poi_", "triton_red_", "triton_per_", "triton_tem_", "trito
 Notice = Callable[[str], None]
 
 
+# The hooks are the whole process's, and captures in two threads need not end in the order in which they began. So the
+# first capture installs them, all share them, and the last removes them.
+_listeners: list[Notice] = []
+_hooks = ExitStack()
+_lock = threading.Lock()
+
+
 @contextmanager
-def noticing_unseen_work(notice: Notice) -> Iterator[None]:
-    with _compiled_code(notice), _triton_launches(notice), _graph_replays(notice), _new_threads(notice):
+def noticing_unseen_work(listener: Notice) -> Iterator[None]:
+    with _lock:
+        if not _listeners:
+            with ExitStack() as installed:
+                for hook in _compiled_code, _triton_launches, _graph_replays, _new_threads:
+                    installed.enter_context(hook())
+                _hooks.push(installed.pop_all())
+        _listeners.append(listener)
+    try:
         yield
+    finally:
+        with _lock:
+            _listeners.remove(listener)
+            if not _listeners:
+                _hooks.close()
+
+
+def _notice(reason: str) -> None:
+    for listener in list(_listeners):
+        listener(reason)
 
 
 @contextmanager
-def _compiled_code(notice: Notice) -> Iterator[None]:
+def _replacing(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """For what PyTorch has no hook for."""
+    original = getattr(owner, name)
+    setattr(owner, name, function)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def _compiled_code() -> Iterator[None]:
     """When a function is compiled, and when one that was compiled earlier is run. PyTorch has no public way to tell."""
     earlier_hook: Any = None
 
     def when_compiled(code: CodeType, new_code: CodeType) -> None:
-        notice(COMPILED)
+        _notice(COMPILED)
 
     def when_looked_up(is_compiled: bool) -> bool:
         if is_compiled:
-            notice(COMPILED)
+            _notice(COMPILED)
         return bool(earlier_hook(is_compiled)) if earlier_hook else is_compiled
 
     if not hasattr(TorchDispatchMode, "ignore_compile_internals"):
-        with _compiled_code_in_older_releases(notice):
+        with _compiled_code_in_older_releases():
             yield
         return
     set_hook: Any = torch._C._dynamo.eval_frame.set_guard_complete_hook
@@ -56,31 +90,31 @@ def _compiled_code(notice: Notice) -> Iterator[None]:
 
 
 @contextmanager
-def _compiled_code_in_older_releases(notice: Notice) -> Iterator[None]:
+def _compiled_code_in_older_releases() -> Iterator[None]:
     """PyTorch 2.6 to 2.8 cannot run compiled code under a dispatch mode, and would say nothing of it."""
     set_callback = eval_frame._maybe_set_eval_frame
-    has_noticed = False
+    told: list[Notice] = []
 
     def noticed_set_callback(callback: Any) -> Any:
-        nonlocal has_noticed
-        if callback and not has_noticed:  # it is set again after every operator, so only the first time counts
-            has_noticed = True
-            notice(_EAGER_INSTEAD)
+        # It is set again after every operator, so only the first time counts.
+        for listener in [each for each in _listeners if callback and each not in told]:
+            told.append(listener)
+            listener(_EAGER_INSTEAD)
         return set_callback(callback)
 
     eval_frame.skip_code(noticed_set_callback.__code__)  # or it would be compiled itself
-    with patch.object(eval_frame, "_maybe_set_eval_frame", noticed_set_callback):
+    with _replacing(eval_frame, "_maybe_set_eval_frame", noticed_set_callback):
         yield
 
 
 @contextmanager
-def _triton_launches(notice: Notice) -> Iterator[None]:
+def _triton_launches() -> Iterator[None]:
     def when_launched(metadata: Any) -> None:
         name = metadata.get()["name"]
         if name.startswith(_GENERATED):
-            notice(COMPILED)
+            _notice(COMPILED)
         else:
-            notice(f"the Triton kernel {name}, except as a part of a linear module")
+            _notice(f"the Triton kernel {name}, except as a part of a linear module")
 
     with ExitStack() as hooks:
         # Dynamo has imported Triton, if it is installed. It keeps a list of hooks from release 3.5 on.
@@ -92,25 +126,31 @@ def _triton_launches(notice: Notice) -> Iterator[None]:
 
 
 @contextmanager
-def _graph_replays(notice: Notice) -> Iterator[None]:
+def _graph_replays() -> Iterator[None]:
     replay: Any = torch.cuda.CUDAGraph.replay
 
     def noticed_replay(graph: torch.cuda.CUDAGraph) -> None:
-        notice(GRAPHS)
+        _notice(GRAPHS)
         replay(graph)
 
-    with patch.object(torch.cuda.CUDAGraph, "replay", noticed_replay):
+    with _replacing(torch.cuda.CUDAGraph, "replay", noticed_replay):
         yield
 
 
 @contextmanager
-def _new_threads(notice: Notice) -> Iterator[None]:
+def _new_threads() -> Iterator[None]:
     """A dispatch mode holds only in the thread that entered it, and in autograd's."""
-    start = threading.Thread.start
+    profiler = threading.getprofile()
 
-    def noticed_start(thread: threading.Thread) -> None:
-        notice(THREADS)
-        start(thread)
+    def when_started(frame: FrameType, event: Any, argument: Any) -> None:
+        """Python calls it in each new thread. It then makes way for whatever profiler the user has."""
+        sys.setprofile(profiler)
+        _notice(THREADS)
+        if profiler:
+            profiler(frame, event, argument)
 
-    with patch.object(threading.Thread, "start", noticed_start):
+    threading.setprofile(when_started)
+    try:
         yield
+    finally:
+        threading.setprofile(profiler)

@@ -40,7 +40,6 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.running: list[_Running] = []
         self.linear_depth = 0  # how many of those count as one product
-        self.is_our_work = False
 
 
 class Watcher(TorchDispatchMode):
@@ -56,6 +55,8 @@ class Watcher(TorchDispatchMode):
         self._places = Places()
         self._visits = Counter[str]()  # by a module's path
         self._thread = _Thread()
+        # For each thread that is doing our own work, the threads that there were when it began.
+        self._threads_before_our_work: dict[int, list[threading.Thread]] = {}
         self._since_product = deque[Ran](maxlen=_MOST_OPERATORS)
         self._unseen = Counter[str]()
         self._sightings = 0  # products, and calls that may hold one
@@ -279,7 +280,9 @@ class Watcher(TorchDispatchMode):
 
     def _notice(self, reason: str) -> None:
         """The judge starts threads too."""
-        if not self._thread.is_our_work:
+        thread, at_work = threading.current_thread(), self._threads_before_our_work.copy()
+        was_started_by_us = any(thread not in before for before in at_work.values())
+        if thread.ident not in at_work and not was_started_by_us:
             self._note_unseen(reason)
 
     def _note_unseen(self, reason: str) -> None:
@@ -289,12 +292,12 @@ class Watcher(TorchDispatchMode):
 
     @contextmanager
     def _our_work(self) -> Iterator[None]:
-        self._thread.is_our_work = True
+        self._threads_before_our_work[threading.get_ident()] = threading.enumerate()
         try:
             with unobserved():
                 yield
         finally:
-            self._thread.is_our_work = False
+            self._threads_before_our_work.pop(threading.get_ident(), None)
 
 
 def _are_subclasses(types: Any) -> bool:

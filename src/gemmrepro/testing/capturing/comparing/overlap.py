@@ -90,7 +90,7 @@ class Side:
         term = self.terms[role]
         for axis, dim in self.axes(role).items():
             if axis in lines:
-                term = term.index_select(dim, lines[axis])
+                term = term.index_select(dim, lines[axis].to(term.device))
         return term
 
     def only(self, lines: Lines) -> "Side":
