@@ -5,6 +5,12 @@ class InputError(ValueError):
     """Bad input or usage. The message names the file or argument, the cause and the fix."""
 
 
+class Unimportable(InputError):
+    """A user's code cannot be loaded. A run records that, and any search stops at it."""
+
+    public = "the code cannot be imported"  # the message itself quotes that code's exception, which may hold a secret
+
+
 def require_version(source: object, found: object, *known: object) -> None:
     if found not in known:
         versions = " and ".join(filter(None, [", ".join(map(str, known[:-1])), str(known[-1])]))

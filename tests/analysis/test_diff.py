@@ -83,3 +83,26 @@ def test_of_one_toolkits_variants_the_highest_is_the_baseline():
     old = [row(toolkit="12.4+cublas-12.6.1.4"), row(toolkit="12.4+cublas-12.5.2.13", date="2026-02-01")]
     changes = diff(old, [row(toolkit="12.6", output_sha256="p")]).changes
     assert [change.old for change in changes if change.new] == ["h100-570/12.4+cublas-12.6.1.4"]
+
+
+@pytest.mark.parametrize("what", [{"case": "new"}, {"point": "k=9"}, {"implementation": "y"}], ids=str)
+@pytest.mark.parametrize("fault", [DEFECT, {"status": "failed"}, {"verdict": "reduced-precision", "permitted": False}])
+def test_the_fault_of_a_new_job_is_worse_and_a_healthy_one_is_no_change(what, fault):
+    (change,) = diff([row()], [row(), row(**what, **fault)]).changes
+    assert (change.old, change.worse) == (None, True)
+    assert diff([row()], [row(), row(**what)]).changes == []
+
+
+@pytest.mark.parametrize(
+    ("new", "status"),
+    [(DEFECT, 1), ({"verdict": "inconclusive"}, 3), ({"status": "not-run", "origin": None}, 3), ({}, 0)],
+)
+def test_a_new_case_passes_the_gate_only_if_it_passes(tmp_path, new, status):
+    done = gate(tmp_path, [row()], [row(), row(case="added", **new)])
+    assert (done.returncode, "added" in done.stdout) == (status, status != 0)
+
+
+def test_the_saved_output_of_a_new_case_whose_kernel_is_mended_is_no_new_defect():
+    mended = [row(case="new", backend="python"), row(case="new", implementation="saved", backend="attached", **DEFECT)]
+    assert diff([row()], [row(), *mended]).changes == []
+    assert diff([row()], [row(), mended[1]]).changes[0].worse

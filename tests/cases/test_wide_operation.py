@@ -154,7 +154,9 @@ def test_a_saved_failure_keeps_the_promise_that_its_test_made():
     a, b = rng.normal(size=(16, 64)).astype(np.float32), rng.normal(size=(64, 24)).astype(np.float32)
     with pytest.raises(AssertionError, match="Wrote"):
         assert_correct(a, b, wide_kernels.casts_to_bf16, allow=["partials"], save_case="bug")
-    assert [job.permitted for job in load_case(Path("bug/bug.yaml")).series[0].implementations] == [["partials"]] * 2
+    assert [job.permitted for job in load_case(next(Path("bug").glob("test_*.yaml"))).series[0].implementations] == [
+        ["partials"]
+    ] * 2
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import shutil
 
 import numpy as np
 import pytest
+import standin
+from evidence_cases import gemmrepro
 
 from workflow import projects
 
@@ -92,6 +94,25 @@ def test_an_upgraded_package_is_run(project):
     assert project.report()
     assert project.verdicts() == {"defect"}
     assert not project.report()
+
+
+def test_an_edit_of_a_package_is_run_though_its_release_stays_and_fails_diff(project):
+    shutil.copy(project.folder / "results/results.parquet", project.folder / "old.parquet")
+    (project.folder / "site/tile_kit.py").write_text("TILE = 8")
+    assert project.report("evidence")
+    assert project.verdicts() == {"defect"}
+    assert "**Bug: " in (project.folder / "results/evidence/sound.md").read_text()
+    assert gemmrepro("diff", project.folder / "old.parquet", project.folder / "results/results.parquet")[0] == 1
+
+
+def test_a_run_that_is_not_made_again_says_nothing_of_code_that_was_edited_since(project):
+    on_a_gpu = Project(project.folder, project.variables | standin.gpu(project.folder))
+    on_a_gpu.report()
+    assert project.verdicts() == {"rounding"}
+    (project.folder / "site/tile_kit.py").write_text("TILE = 8")
+    on_a_gpu.report()
+    rows = projects.outcome(project.folder)[0]
+    assert {(row["machine"] == "cpu", row["verdict"]) for row in rows} == {(True, None), (False, "defect")}
 
 
 def test_a_newer_time_another_title_or_a_lost_state_runs_nothing(project):

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import standin
@@ -102,3 +103,12 @@ def test_a_full_disk_is_an_error_and_no_failed_row(tmp_path, size):
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert (done.returncode, "No space left" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
     assert not list(folder.rglob("run.jsonl.xz"))
+
+
+def test_a_second_command_waits_for_the_first_and_says_so(tmp_path):
+    folder = projects.make(tmp_path, [("sound", "right")])
+    start = partial(subprocess.Popen, cwd=folder, env=projects.environment(folder), stderr=subprocess.PIPE, text=True)
+    commands = [start([*projects.SNAKEMAKE, "report"]) for _ in range(2)]
+    said = [command.communicate()[1] for command in commands]
+    assert [command.returncode for command in commands] == [0, 0], said
+    assert sum("another snakemake command is running" in text for text in said) == 1

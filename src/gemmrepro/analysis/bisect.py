@@ -9,13 +9,12 @@ from gemmrepro import atomic
 from gemmrepro.analysis.environments import numbers
 from gemmrepro.analysis.single import run_case
 from gemmrepro.cases.case import Case
-from gemmrepro.errors import InputError
+from gemmrepro.errors import InputError, Unimportable
 from gemmrepro.results.runs import run_path
 from gemmrepro.results.schema import Row
 from gemmrepro.results.validity import is_current
 from gemmrepro.runner.machine import Machine
 from gemmrepro.runner.records import Run
-from gemmrepro.runner.worker_pool import Unimportable
 from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.lock import Unresolvable
 from gemmrepro.toolkits.project import Project

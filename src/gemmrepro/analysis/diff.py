@@ -1,11 +1,12 @@
 """What changed between two results: the gate for an upgrade."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from gemmrepro.analysis.environments import numbers
+from gemmrepro.analysis.gate import decision_of
 from gemmrepro.results.schema import Row
 
 # A time counts as changed past both of these; short kernels vary by a few microseconds from run to run.
@@ -23,11 +24,12 @@ class Change:
     case: str
     point: str
     implementation: str
-    old: str  # machine/toolkit
+    old: str | None  # machine/toolkit; None for a job that is new
     new: str | None
     changes: dict[str, tuple[Any, Any]]  # of verdict, inputs, bits, kernels and time_ms: (old, new)
     worse: bool = False
     lost: bool = False  # it ran before, and not now
+    undecided: bool = False  # it is new, and neither passes nor fails
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,14 @@ class Diff:
     changes: list[Change]
 
 
-def diff(old: Iterable[Row], new: Iterable[Row]) -> Diff:
-    """Each new environment is compared with the old one most like it. Models and jobs that never ran are left out."""
+def diff(old: list[Row], new: list[Row]) -> Diff:
+    """Each new environment is compared with the old one most like it. Models are left out.
+
+    A job that has nothing to be compared with is listed unless it passes, and so is a new case that did not run.
+    """
     before, after = _grouped(old), _grouped(new)
     compared, changes = 0, []
+    matched: set[tuple[str, Environment | None, Job]] = set()
     for case, earlier in before.items():
         later = after.get(case, {})
         pairs: list[tuple[Environment, Environment | None]] = [(_likest(earlier, later, new), new) for new in later]
@@ -48,13 +54,32 @@ def diff(old: Iterable[Row], new: Iterable[Row]) -> Diff:
             for job, rows in earlier[was].items():
                 others = later[now].get(job) if now else None
                 compared += others is not None
+                matched.add((case, now, job))
                 where = (case, *job, "/".join(was), "/".join(now) if now else None)
                 if others is None:
                     changes.append(Change(*where, {"verdict": (_outcome(_worst(rows)), "not-run")}, lost=True))
                 elif found := _changes(rows, others):
                     worse = "verdict" in found and _RANK[found["verdict"][1]] > _RANK[found["verdict"][0]]
                     changes.append(Change(*where, found, worse))
+    for case, later in after.items():
+        for now, jobs in later.items():
+            changes += _of_new_jobs(case, now, jobs, [job for job in jobs if (case, now, job) not in matched])
+    known = {row["case"] for row in old} | after.keys()
+    for case, row in {row["case"]: row for row in new if row["case"] not in known and not row["origin"]}.items():
+        job, place = (row["point"], row["implementation"]), f"{row['machine']}/{row['toolkit']}"
+        changes.append(Change(case, *job, None, place, {"verdict": ("absent", "not-run")}, undecided=True))
     return Diff(compared, changes)
+
+
+def _of_new_jobs(case: str, now: Environment, jobs: dict[Job, list[Row]], new: list[Job]) -> Iterator[Change]:
+    """Beside the user's own kernel, an attached output only records what that once gave."""
+    has_a_kernel = any(rows[0].get("backend") in ("python", "cuda") for rows in jobs.values())
+    for job in new:
+        worst = _worst(jobs[job])
+        decision = decision_of(worst)
+        if decision != "pass" and not (has_a_kernel and worst.get("backend") == "attached"):
+            verdicts = {"verdict": ("absent", _outcome(worst))}
+            yield Change(case, *job, None, "/".join(now), verdicts, decision == "fail", undecided=decision != "fail")
 
 
 def _grouped(rows: Iterable[Row]) -> dict[str, dict[Environment, dict[Job, list[Row]]]]:
@@ -83,7 +108,8 @@ def _likest(
 def _outcome(row: Row) -> str:
     if row["status"] == "failed":
         return "failed"
-    return "forbidden-precision" if row["permitted"] is False else str(row["verdict"])
+    is_forbidden = row["verdict"] != "defect" and decision_of(row) == "fail"
+    return "forbidden-precision" if is_forbidden else str(row["verdict"])
 
 
 def _worst(rows: list[Row]) -> Row:

@@ -1,23 +1,36 @@
 """One case from start to tables, with no workflow."""
 
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from gemmrepro.analysis.tables import tabulate
 from gemmrepro.cases.case import Case
+from gemmrepro.errors import InputError
+from gemmrepro.ownership import require_ours
 from gemmrepro.results.produce import keep, run_jobs, run_models
 from gemmrepro.results.runs import StoredRun
-from gemmrepro.results.schema import write_tables
+from gemmrepro.results.schema import COMPARISONS, RESULTS, read_table, write_tables
 from gemmrepro.runner.machine import probe
+from gemmrepro.runner.records import Run
 from gemmrepro.runner.store import Store
-from gemmrepro.runner.worker_pool import Unimportable
 from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.project import Project
 
 
 def run_case(project: Project, case: Case, folder: Path, toolkit: str = HOST) -> tuple[pa.Table, pa.Table]:
     """Results and comparisons on this machine. `folder` is filled as the workflow fills `results`."""
+    run, tables = run_and_tabulate(project, case, folder, toolkit)
+    if error := run.import_error(f"{case.path}: "):
+        raise error
+    return tables
+
+
+def run_and_tabulate(project: Project, case: Case, folder: Path, toolkit: str) -> tuple[Run, tuple[pa.Table, pa.Table]]:
+    """The same, with the run, and with no error for code that cannot be imported."""
+    for name, schema in (("results.parquet", RESULTS), ("comparisons.parquet", COMPARISONS)):
+        require_ours(folder / name, partial(_is_table, schema))
     store = Store(folder / "outputs")
     runs = [StoredRun(run_jobs(project, case.jobs, toolkit, probe(), store))]
     if case.model_jobs.series:
@@ -26,6 +39,12 @@ def run_case(project: Project, case: Case, folder: Path, toolkit: str = HOST) ->
         keep(project, folder, stored.run)
     tables = tabulate(case, runs, store, cache=folder / "verdicts")
     write_tables(*tables, folder)
-    if result := runs[0].run.unimportable():
-        raise Unimportable(f"{case.path}: {result.implementation}: {runs[0].run.said_by(result)}")
-    return tables
+    return runs[0].run, tables
+
+
+def _is_table(schema: pa.Schema, path: Path) -> bool:
+    try:
+        read_table(path, schema)
+    except InputError:
+        return False
+    return True

@@ -15,6 +15,8 @@ from gemmrepro.errors import InputError
 MAX_BYTES = 1 << 20
 MAX_NODES = 200_000
 
+_PRIVATE = {"env", "arguments"}  # a message must not quote the values of these fields
+
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -56,7 +58,7 @@ def read_document(path: Path) -> dict[str, Any]:
         data: dict[str, Any] = loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InputError(f"{path}: {line}{error.problem}{_advice(error.problem or '')}") from None
+        raise InputError(f"{path}: {line}{_problem(error.problem or '')}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{path}: byte {error.position} is not text ({error.reason}); save it as UTF-8") from None
     except (ValueError, LookupError, AttributeError, RecursionError) as error:  # what explicit tags and nesting raise
@@ -90,14 +92,17 @@ def explain(invalid: ValidationError, annotation: Any) -> list[str]:
     return [_explain(error, annotation) for error in invalid.errors()[:10]]
 
 
-def _advice(problem: str) -> str:
+def _problem(problem: str) -> str:
+    """The parser's words, with advice. What it takes for an alias or a tag may be a password, and is not quoted."""
+    if unknown := re.match(
+        r"found undefined (alias|tag handle)|could not determine a constructor for the tag", problem
+    ):
+        return f"{unknown[0]}; put quotes round text that starts with * or !"
     if "\\t" in problem:
-        return "; indent with spaces, not tabs"
-    return (
-        "; put quotes round text that holds a colon, and a plain space after a key's"
-        if "mapping values" in problem
-        else ""
-    )
+        return f"{problem}; indent with spaces, not tabs"
+    if "mapping values" in problem:
+        return f"{problem}; put quotes round text that holds a colon, and a plain space after a key's"
+    return problem
 
 
 def _refuse_endless(root: yaml.Node) -> None:
@@ -134,7 +139,7 @@ def _explain(error: ErrorDetails, annotation: Any) -> str:
         allowed = sorted(fields, key=lambda name: not fields[name].is_required())
         guess = "".join(f" (did you mean {name}?)" for name in difflib.get_close_matches(path[-1], allowed, 1))
         message = f"unknown field{guess}; allowed: {', '.join(allowed)}"
-    elif error["type"] != "value_error" and isinstance(error["input"], str | int | float):
+    elif error["type"] != "value_error" and isinstance(error["input"], str | int | float) and not _PRIVATE & set(path):
         message += f", not {error['input']!r:.60}"
     return f"{'.'.join(path)}: {message}" if path else message
 

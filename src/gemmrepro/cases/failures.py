@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gemmrepro.backends.torch import Torch
-from gemmrepro.cases.saving import Document, case_path, promise, save_product
+from gemmrepro.cases.saving import Document, case_path, failure_path, promise, save_product
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.found import FoundFault
 from gemmrepro.hunting.product.operation import HuntedProduct
@@ -55,7 +55,8 @@ def save_failure(
     implementations = {name.strip("_")[:64]: code | promise(allow)} if code else {}
     outputs = {"saved": examined.out}
     subject = next(iter(implementations), "saved")
-    return save_product(case_path(folder), title, problem, examined.operands, outputs, implementations, subject, allow)
+    path = failure_path(folder)
+    return save_product(path, title, problem, examined.operands, outputs, implementations, subject, allow)
 
 
 def save_fault(
@@ -78,7 +79,8 @@ def save_fault(
         raise InputError("that call gave no output to save, and the kernel is no function that a case can import")
     title = f"{name if code else 'A product'} fails at {spell_shape(fault.shape)}"
     fields = fault_fields(name, fault.kind, needs_repeats=fault.needs_repeats)
-    return save_product(case_path(folder), title, problem, operands, outputs, implementations, None, allow, fields)
+    path = failure_path(folder)
+    return save_product(path, title, problem, operands, outputs, implementations, None, allow, fields)
 
 
 def save_draft(folder: Path, draft: "CaseDraft") -> Path:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import sys
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from itertools import count
@@ -11,7 +13,6 @@ from typing import Any
 import numpy as np
 import yaml
 
-from gemmrepro import atomic
 from gemmrepro.backends import Backend
 from gemmrepro.backends.base import WITH_SECRETS
 from gemmrepro.cases.case import case_from
@@ -118,12 +119,30 @@ def case_path(folder: Path) -> Path:
     return folder / f"{folder.resolve().name}.yaml"
 
 
+def failure_path(folder: Path) -> Path:
+    """Under pytest, a failure's case takes the name of its test, with the test's parameters."""
+    current = os.environ.get("PYTEST_CURRENT_TEST") if "pytest" in sys.modules else None  # FILE::CLASS::TEST[ID] (call)
+    if not current:
+        return case_path(folder)
+    test = current.partition("::")[2].rpartition(" ")[0]
+    return folder / f"{re.sub(r'[^A-Za-z0-9._]+', '-', test)[:90].strip('-.') or 'test'}.yaml"
+
+
 def write_case(path: Path, document: Document) -> Path:
     """Returns where it went: NAME-2.yaml, say, if another case has the name."""
     document = json.loads(json.dumps({"version": VERSION} | document))  # YAML would write shared parts as anchors
     case_from(document, path)
     text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True).encode()
     names = (path if number == 1 else path.with_stem(f"{path.stem}-{number}") for number in count(1))
-    free = next(name for name in names if not name.exists() or name.read_bytes() == text)
-    atomic.write_bytes(free, text)
-    return free
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return next(name for name in names if _takes(name, text))
+
+
+def _takes(path: Path, text: bytes) -> bool:
+    """Whether the file now has this text. Of several processes that want one name, only one can create it."""
+    try:
+        with path.open("xb") as file:
+            file.write(text)
+    except FileExistsError:
+        return path.is_file() and path.read_bytes() == text
+    return True

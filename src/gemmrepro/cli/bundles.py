@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from gemmrepro.cli.run import exit_status
+from gemmrepro.analysis.gate import status_as_measured
+from gemmrepro.cli.run import EXITS
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
 from gemmrepro.evidence import rerunning
@@ -60,7 +61,9 @@ def rerun(
                 raise InputError("nothing was run; answer yes, or pass --yes") from None
         done = rerunning.rerun(project, contents, toolkit, output or Path(scratch))
     _say(*done.lines)
-    raise typer.Exit(exit_status([row for row in done.results if row["backend"] != "attached"]))
+    # An attached output is the bundle's, and says nothing of this machine.
+    here = [row | {"status": "ok", "origin": None} if row["backend"] == "attached" else row for row in done.results]
+    raise typer.Exit(EXITS[status_as_measured(contents.case, here)])
 
 
 def _few(lines: list[str], indent: str) -> list[str]:

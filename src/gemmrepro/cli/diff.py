@@ -22,7 +22,7 @@ def diff(
     new: Annotated[Path, typer.Argument(metavar="NEW.parquet", show_default=False)],
     as_json: Annotated[bool, typer.Option("--json", help="Print every change, as one JSON object.")] = False,
 ) -> None:
-    """Say what changed between two results. Fails if a verdict got worse, or a job no longer ran."""
+    """Say what changed between two results. Fails on a new defect or a worse verdict, or if a job no longer ran."""
     found = compare(*(read_table(path, RESULTS).to_pylist() for path in (old, new)))
     if as_json:
         print(json.dumps({"version": 1} | asdict(found)))
@@ -30,7 +30,7 @@ def diff(
         _show(found)
     if any(change.worse for change in found.changes):
         raise typer.Exit(Exit.FINDING)
-    if not found.compared or any(change.lost for change in found.changes):
+    if not found.compared or any(change.lost or change.undecided for change in found.changes):
         raise typer.Exit(Exit.INCONCLUSIVE)
 
 
@@ -38,7 +38,7 @@ def _show(found: Diff) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     grouped: dict[str, dict[tuple[str, str, str], list[Change]]] = defaultdict(lambda: defaultdict(list))
     for change in sorted(found.changes, key=lambda change: (not change.worse, not change.lost)):
-        title = change.old if change.new in (None, change.old) else f"{change.old} -> {change.new}"
+        title = " -> ".join(dict.fromkeys(filter(None, [change.old, change.new])))
         grouped[title][change.case, change.implementation, _words(change)].append(change)
     for title, groups in grouped.items():
         headers = ("Case", "Implementation", "Change", "Points", "Time")
@@ -49,11 +49,15 @@ def _show(found: Diff) -> None:
             ratio = f"x{median(after / before for before, after in times):.2f}" if times else ""
             table.add_row(*names, changes[0].point + more, ratio)
         console.print(table)
-    worse, lost = (sum(getattr(change, name) for change in found.changes) for name in ("worse", "lost"))
-    changed = len(found.changes) - lost
+    old, new = ([change for change in found.changes if bool(change.old) == is_old] for is_old in (True, False))
+    worse, lost = sum(change.worse for change in old), sum(change.lost for change in old)
+    changed = len(old) - lost
     console.print(
         f"{found.compared:,} jobs compared: {changed:,} changed, {worse:,} got worse; {lost:,} no longer ran."
     )
+    if new:
+        failing = sum(change.worse for change in new)
+        console.print(f"Of the new jobs, {failing:,} fail and {len(new) - failing:,} are undecided or did not run.")
 
 
 def _words(change: Change) -> str:

@@ -13,8 +13,10 @@ from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
 from gemmrepro.evidence import archive
 from gemmrepro.evidence.bundle.opening import loaded
+from gemmrepro.evidence.bundle.portable import private_values
 from gemmrepro.evidence.offline import packing
 from gemmrepro.evidence.offline.merging import Merge
+from gemmrepro.ownership import require_ours
 from gemmrepro.toolkits.project import Project
 
 CAPABILITIES = ["8.0", "8.9", "9.0"]
@@ -39,8 +41,11 @@ def pack(
     capabilities = _words(capability) or CAPABILITIES
     if not all(re.fullmatch(r"\d{1,2}\.\d", each) for each in capabilities):
         raise InputError("--capability: give a compute capability, such as 9.0 for an H100")
+    require_ours(output, lambda path: bool(archive.member(path, "pack.json")))
     packing.pack(project, loaded, _words(toolkit) or project.config.toolkits, capabilities, output)
     print(f"Wrote {output} ({output.stat().st_size / 2**20:.1f} MiB). On the GPU machine: python3 {output.name}")
+    if private := sorted({name for case in loaded for _, name, _ in private_values(case)}):
+        print(f"Do not publish it. The jobs need the values of {', '.join(private)}, so those are in it.")
 
 
 def import_(

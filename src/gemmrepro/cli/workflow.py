@@ -1,5 +1,6 @@
 """What the Snakefile needs to know: which files to make, and from which."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -17,9 +18,10 @@ from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
 from gemmrepro.evidence.offline.imported import is_protected
 from gemmrepro.results.requests import STATE, review, state_file
-from gemmrepro.results.runs import CPU, MODELLED, NO_TOOLKIT, run_path, runs_to_show
+from gemmrepro.results.runs import CPU, MODELLED, NO_TOOLKIT, ran_edited_code, run_path, runs_to_show
 from gemmrepro.results.validity import installed, note_host_cuda
 from gemmrepro.runner import host
+from gemmrepro.runner.records import Run
 from gemmrepro.source import source_digest
 from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.launcher import is_ready
@@ -48,6 +50,7 @@ class Targets:
                 raise InputError("config/cases: there is no case to run; add a .yaml file")
             targets = cls(project, cases)
             if is_main_process:  # Snakemake parses the workflow again for each job on a cluster
+                _wait_for_other_commands()
                 targets._review()
         except (InputError, OSError) as error:
             print(f"gemmrepro: {error}", file=sys.stderr)
@@ -91,7 +94,7 @@ class Targets:
             given = [path for path in runs_to_show(RESULTS, self.project.recorded, name, ours) if path not in ours]
             state = RESULTS / STATE / "cases" / name
             atomic.write_if_changed(state / "case", _contents(case))
-            atomic.write_if_changed(state / "given-runs", "".join(f"{_sha256(path)}\n" for path in given))
+            atomic.write_if_changed(state / "given-runs", "".join(map(_state_of_run, given)))
         for toolkit in self.locked_toolkits:
             notes = list(RESULTS.glob(f"toolkits/{toolkit}/*.txt"))
             if notes and not is_ready(self.project, toolkit):
@@ -120,10 +123,26 @@ def hunt_software(project: Project, toolkit: str) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
+def _wait_for_other_commands() -> None:
+    """Two at once would delete each other's files. Unlike Snakemake's own lock, this one ends with its process."""
+    (RESULTS / STATE).mkdir(parents=True, exist_ok=True)
+    lock = os.open(RESULTS / STATE / "lock", os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        print("gemmrepro: another snakemake command is running in this project; waiting for it", file=sys.stderr)
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+
+
 def _contents(case: Case) -> str:
     """All that its list of jobs is made from. The digests cover its tensors and its code."""
     digests = [[series.digest, *(job.digest for job in series.implementations)] for series in case.series]
     return json.dumps([str(case.path), _sha256(case.path), digests, source_digest("backends")])
+
+
+def _state_of_run(path: Path) -> str:
+    is_edited = ran_edited_code(RESULTS, Run.read(path, points=False).header)
+    return f"{_sha256(path)}{' edited' if is_edited else ''}\n"
 
 
 def _sha256(path: Path) -> str:

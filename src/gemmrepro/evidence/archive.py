@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -39,10 +39,10 @@ def seal(folder: Path, kind: str, manifest: dict[str, Any], path: Path) -> None:
     (folder / SUMS).write_bytes("".join(f"{sha256(folder / name)}  {name}\n" for name in members(folder)).encode())
     with atomic.replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name in members(folder):
-            member = zipfile.ZipInfo(name)
-            member.compress_type, member.external_attr = zipfile.ZIP_DEFLATED, 0o100644 << 16
-            member.file_size = (folder / name).stat().st_size
-            with (folder / name).open("rb") as source, archive.open(member, "w") as target:
+            entry = zipfile.ZipInfo(name)
+            entry.compress_type, entry.external_attr = zipfile.ZIP_DEFLATED, 0o100644 << 16
+            entry.file_size = (folder / name).stat().st_size
+            with (folder / name).open("rb") as source, archive.open(entry, "w") as target:
                 shutil.copyfileobj(source, target)
 
 
@@ -64,6 +64,21 @@ def unsealed(path: Path, *kinds: str) -> Iterator[tuple[Path, dict[str, Any]]]:
         except (*_BROKEN, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
             raise Damaged(f"{path}: a member cannot be unpacked ({error})") from None
         yield Path(scratch), manifest
+
+
+def member(path: Path, name: str) -> bytes:
+    """A small one, unchecked. Empty if the file is no zip or lacks it."""
+    with (
+        suppress(*_BROKEN, OSError, ValueError, KeyError),
+        zipfile.ZipFile(path) as archive,
+        archive.open(name) as file,
+    ):
+        return file.read(MAX_INDEX_BYTES)
+    return b""
+
+
+def is_of_kind(kind: str, path: Path) -> bool:
+    return json.dumps({"format": kind})[1:-1].encode() in member(path, MANIFEST)
 
 
 def members(folder: Path) -> list[str]:
@@ -94,8 +109,8 @@ def _index(archive: zipfile.ZipFile, name: str, path: Path) -> bytes:
     if name not in archive.namelist():
         raise Damaged(f"{path}: {name} is missing")
     _require_plain([archive.getinfo(name)], path, MAX_INDEX_BYTES)
-    with archive.open(name) as member:
-        return member.read(MAX_INDEX_BYTES)
+    with archive.open(name) as file:
+        return file.read(MAX_INDEX_BYTES)
 
 
 def _require_plain(entries: list[zipfile.ZipInfo], path: Path, limit: int) -> None:

@@ -14,10 +14,9 @@ from gemmrepro.report.wording import say
 from gemmrepro.results.produce import run_jobs
 from gemmrepro.results.runs import StoredRun, write_run
 from gemmrepro.results.schema import Row
-from gemmrepro.runner.jobs import JobList
+from gemmrepro.runner.jobs import Implementation, JobList, Series
 from gemmrepro.runner.machine import probe
 from gemmrepro.runner.store import Store
-from gemmrepro.runner.worker_pool import Unimportable
 from gemmrepro.toolkits.project import Project
 
 
@@ -28,14 +27,20 @@ class Rerun:
 
 
 def runnable(contents: Contents) -> JobList:
-    """The case's jobs, without those whose tensors were withheld."""
+    """The case's jobs, without those whose tensors or arguments were withheld."""
+
+    def is_whole(series: Series, job: Implementation) -> bool:
+        backend = contents.case.backends[series.variant][job.base, job.control]
+        return not contents.lacks(series, job) and set(backend.placeholders()) <= backend.env.keys()
+
     jobs = contents.case.jobs
     series = [
-        replace(each, implementations=[job for job in each.implementations if not contents.lacks(each, job)])
+        replace(each, implementations=[job for job in each.implementations if is_whole(each, job)])
         for each in jobs.series
     ]
     if not any(each.implementations for each in series):
-        raise InputError("the reporter's own tensors are left out, so nothing can run; ask for `--with-tensors`")
+        lacking, option = ("tensors", "--with-tensors") if contents.withheld else ("arguments", "publish")
+        raise InputError(f"the reporter's own {lacking} are left out, so nothing can run; ask for `{option}`")
     return replace(jobs, series=[each for each in series if each.implementations])
 
 
@@ -44,12 +49,14 @@ def rerun(project: Project, contents: Contents, toolkit: str, folder: Path) -> R
     case = contents.case
     stored = StoredRun(run_jobs(project, runnable(contents), toolkit, probe(), Store(folder / "outputs")))
     write_run(folder, stored.run)
-    if result := stored.run.unimportable():
-        raise Unimportable(f"{result.implementation}: {stored.run.said_by(result)}")
+    if error := stored.run.import_error():
+        raise error
     results, comparisons = (table.to_pylist() for table in tables_of(case, [stored], {}))
     lines = [
         f"Here ({say('phrases.environment_name', environments(results)[0])}), the symptom is {_symptom(comparisons)}."
     ]
+    if any(backend.placeholders() for each in case.backends.values() for backend in each.values()):
+        lines.append("  The reporter's runs had settings that the bundle leaves out, and these may matter.")
     for reason, absent in grouped((row for row in results if row["status"] != "ok"), lambda row: row["reason"]).items():
         lines.append(
             f"  {absent[0]['status']}: {', '.join(dict.fromkeys(r['implementation'] for r in absent))}: {reason}"
@@ -71,6 +78,7 @@ def _symptom(comparisons: list[Row]) -> str:
 def _against(case: Case, old: list[Row], new: list[Row]) -> list[str]:
     """`diff` pairs the rows; a time says little from one machine to another, and is left out."""
     changed = diff(old, new)
+    changed = replace(changed, changes=[change for change in changed.changes if change.old])
     if not changed.compared:
         return ["  No job ran both there and here."]
     here = {(row["point"], row["implementation"]): row for row in new}

@@ -60,6 +60,12 @@ class Loaded:
             and all(_providers(folder, self.names) == entries for folder, entries in self.folders.items())
         )
 
+    def own_code_is_edited(self) -> bool:
+        """Whether a file that belongs to no installed release is still here, and has other contents."""
+        installed = (*_SYSTEM, f"{sys.base_prefix}/lib/python")
+        own = {path: x for path, x in self.files.items() if not path.startswith(installed) and "-packages/" not in path}
+        return any(_stamp(path) and not _is_same(path, *facts) for path, facts in own.items())
+
     def write(self, path: Path) -> None:
         atomic.write_bytes(path, json.dumps(asdict(self)).encode())
 

@@ -1,11 +1,12 @@
 """Stored runs, matched to today's jobs."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from gemmrepro import atomic
+from gemmrepro.results.loaded import Loaded
 from gemmrepro.runner.jobs import Implementation, Point, Series
 from gemmrepro.runner.records import FILE_NAME, Header, Output, PointRecord, Result, Run
 from gemmrepro.runner.store import Store
@@ -77,8 +78,29 @@ def runs_to_show(results: Path, recorded: Path | None, case: str, planned: Itera
 
 
 def load_runs(results: Path, recorded: Path | None, case: str) -> list[StoredRun]:
-    paths = runs_to_show(results, recorded, case)
-    return [StoredRun(Run.read(path), recorded=not path.is_relative_to(results)) for path in paths]
+    stored = []
+    for path in runs_to_show(results, recorded, case):
+        run = Run.read(path)
+        if ran_edited_code(results, run.header):
+            run = _without_python_jobs(run)
+        stored.append(StoredRun(run, recorded=not path.is_relative_to(results)))
+    return stored
+
+
+def ran_edited_code(results: Path, header: Header) -> bool:
+    """For a run that is not made again, such as an earlier driver's. An edit must not pass for that driver's effect."""
+    loaded = Loaded.read(private_path(results, header, LOADED), header.run_id)
+    return loaded is not None and loaded.own_code_is_edited()
+
+
+def _without_python_jobs(run: Run) -> Run:
+    """Their rows are then `not-run`, as after a change of the case."""
+    edited = {name for name, worker in run.header.workers.items() if worker["program"].startswith("python-")}
+    settings = {
+        variant: {name: digest for name, digest in jobs.items() if name not in edited}
+        for variant, jobs in run.header.settings.items()
+    }
+    return replace(run, header=replace(run.header, settings=settings))
 
 
 def store_of(results: Path, recorded: Path | None) -> Store:

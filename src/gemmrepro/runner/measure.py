@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 
 import numpy as np
 
+from gemmrepro.errors import Unimportable
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.operation.difference import difference
 from gemmrepro.operation.formats import Array
@@ -17,7 +18,7 @@ from gemmrepro.runner.launch import Unavailable
 from gemmrepro.runner.privacy import public_reason
 from gemmrepro.runner.records import Message, Output, PointRecord, Result
 from gemmrepro.runner.worker import Reply
-from gemmrepro.runner.worker_pool import Unimportable, WorkerPool, not_run
+from gemmrepro.runner.worker_pool import WorkerPool, not_run
 
 # The screen of an output, if an earlier run has it.
 KnownScreen = Callable[[Key], Judgement | None]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gemmrepro import atomic
-from gemmrepro.errors import InputError, require_version
+from gemmrepro.errors import InputError, Unimportable, require_version
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.operation.difference import Difference
 from gemmrepro.runner.failures import Failure, failure_before_version_3
@@ -123,10 +123,14 @@ class Run:
         """The first result of code that could not be loaded."""
         return next((result for point in self.points for result in point.results if result.unimportable), None)
 
-    def said_by(self, result: Result) -> str:
-        """The reason in the program's own words, if this run still has those. It is for the terminal alone."""
+    def import_error(self, prefix: str = "") -> Unimportable | None:
+        """For that result, in the program's own words if this run still has those."""
+        if not (result := self.unimportable()):
+            return None
         said = (each.reason for each in reversed(self.messages) if each.implementation == result.implementation)
-        return next(said, result.reason)
+        error = Unimportable(f"{prefix}{result.implementation}: {next(said, result.reason)}")
+        error.public = f"{prefix}{result.implementation}: {result.reason}"
+        return error
 
     def write(self, path: Path) -> None:
         lines = [{"version": VERSION} | vars(self.header), *self.points]

@@ -19,7 +19,7 @@ Reply = dict[str, Any]
 HUNTING = "GEMMREPRO_HUNTING"  # the variable that tells a worker that it serves a hunt
 LOADED = "GEMMREPRO_LOADED"  # and the one that names the file in which a Python worker lists the code that it loads
 
-_LOG_BYTES = 4000
+_LOG_BYTES = 1 << 16
 _GRACE_SECONDS = 5
 _START_SECONDS = 60  # on top of the first job's limit, for containers and imports, unless the worker says it is ready
 _POLL_SECONDS = 0.25

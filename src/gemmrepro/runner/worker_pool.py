@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmrepro.errors import InputError
+from gemmrepro.errors import InputError, Unimportable
 from gemmrepro.operation.files import load_tensor
 from gemmrepro.operation.formats import FORMATS, Array, name_of
 from gemmrepro.operation.problem import Problem
@@ -32,10 +32,6 @@ from gemmrepro.simulation.replay import replay
 Launches = Mapping[str, Launch | Unavailable]
 
 GIVE_UP_AFTER = 20  # failures in a row: a worker that cannot start must not cost a start for every point
-
-
-class Unimportable(InputError):
-    """A user's code cannot be loaded. A run records that, and any search stops at it."""
 
 
 class WorkerPool:

@@ -96,7 +96,7 @@ def test_a_failure_becomes_a_case_with_the_function_and_the_views(tmp_path):
     a, b = randn(2, 5, 80)[..., 8:72], randn(24, 64).T
     with pytest.raises(AssertionError, match=r"(?s)60 to 63.*Wrote .*bug\.yaml"):
         gemmrepro.assert_correct(a, b, lossy, save_case=tmp_path / "bug")
-    case = load_case(tmp_path / "bug/bug.yaml")
+    case = load_case(next(tmp_path.glob("bug/test_*.yaml")))
     problem, function = case.series[0].problem, case.document.implementations["lossy"]
     assert (problem.a, problem.b, problem.batch, problem.shared_b) == (
         Storage("row", 80, 8),
@@ -110,7 +110,7 @@ def test_a_failure_becomes_a_case_with_the_function_and_the_views(tmp_path):
 def test_a_function_that_cannot_be_imported_leaves_its_output(tmp_path):
     with pytest.raises(AssertionError):
         gemmrepro.assert_correct(randn(5, 64), randn(64, 24), lambda a, b: lossy(a, b), save_case=tmp_path / "bug")
-    assert list(load_case(tmp_path / "bug/bug.yaml").document.implementations) == ["saved"]
+    assert list(load_case(next(tmp_path.glob("bug/test_*.yaml"))).document.implementations) == ["saved"]
 
 
 def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):

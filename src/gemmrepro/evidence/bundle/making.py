@@ -18,6 +18,7 @@ from gemmrepro.evidence.bundle.contents import Contents
 from gemmrepro.evidence.bundle.portable import code_files, placeholders, private_values, write_case
 from gemmrepro.evidence.bundle.reply import sentences
 from gemmrepro.evidence.bundle.sharing import shareable_judgement, shareable_run
+from gemmrepro.ownership import require_ours
 from gemmrepro.results.runs import StoredRun, run_path
 from gemmrepro.results.schema import write_tables
 from gemmrepro.runner.judging import Key
@@ -103,12 +104,17 @@ def _seal(contents: Contents, target: Path) -> None:
         members=archive.members(contents.folder),
     )
     unpacked = sum((contents.folder / name).stat().st_size for name in described.members)
+    reply = target.with_suffix(".md")
+    replies = archive.member(target, manifest.REPLY), (contents.folder / manifest.REPLY).read_bytes()
+    require_ours(target, lambda path: archive.is_of_kind(archive.BUNDLE, path))
+    require_ours(reply, lambda path: path.read_bytes() in replies)  # one that was edited is the user's work
     with atomic.replacing(target) as partial:
         archive.seal(contents.folder, archive.BUNDLE, described.model_dump(), partial)
         if partial.stat().st_size > limits.ZIP_BYTES or unpacked > archive.MAX_UNPACKED[archive.BUNDLE]:
             size = f"{partial.stat().st_size / 1e6:.0f} MB ({unpacked / 1e6:.0f} unpacked)"
             raise InputError(f"{target}: would be {size}, past a ticket's 25 MB; leave the tensors out, or shrink it")
-    with atomic.replacing(target.with_suffix(".md")) as partial:
+        reply.unlink(missing_ok=True)  # a kill must not leave it beside a bundle that is not its own
+    with atomic.replacing(reply) as partial:
         shutil.copyfile(contents.folder / manifest.REPLY, partial)
 
 

@@ -8,12 +8,12 @@ from gemmrepro.analysis.findings.outcomes import Outcome
 from gemmrepro.analysis.result import Element, element_of
 from gemmrepro.evidence.reproducer.source import Reproducer
 from gemmrepro.report.layout import render
+from gemmrepro.report.markdown import markdown
 from gemmrepro.report.wording import paragraphs, say
 from gemmrepro.results.schema import Row
 
 MAX_CHARACTERS = 65_536  # of a comment on GitHub
 
-_LONGEST_PARAGRAPH = 1500
 _MOST_PARAGRAPHS = 8  # of one topic
 _MOST_ENVIRONMENTS = 40
 _MOST_LINES = 300  # of a reproducer that is shown in the reply
@@ -66,18 +66,6 @@ def unfounded(text: str, findings: Findings, results: list[Row]) -> list[str]:
         if (element := element_of(row))
     }
     return wrong + [line for line in _ELEMENT.findall(text) if line not in elements]
-
-
-def markdown(text: str) -> str:
-    """One line. What stands between backticks is code; nothing else is markup, a link or a mention."""
-    plain = "".join(c if c.isprintable() else " " for c in text)
-    if len(plain) > _LONGEST_PARAGRAPH:
-        plain = plain[:_LONGEST_PARAGRAPH] + "..."
-    parts = re.split(r"(`[^`|]+`)", plain)
-    for index in range(0, len(parts), 2):
-        escaped = re.sub(r"[\\`*\[\]<|~$&]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|^[#+=>-]", r"\\\g<0>", parts[index])
-        parts[index] = re.sub(r"[@#](?=\w)|:(?=//)|(?<=www)\.", "\\g<0>\N{WORD JOINER}", escaped)
-    return "".join(parts)
 
 
 def _told(part: str, findings: Findings) -> list[str]:

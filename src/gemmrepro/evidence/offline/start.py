@@ -45,9 +45,12 @@ def main() -> None:
     os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
     from gemmrepro.errors import InputError
+    from gemmrepro.evidence import archive
     from gemmrepro.evidence.offline import remote
+    from gemmrepro.ownership import require_ours
 
     try:
+        require_ours(options.output, lambda path: archive.is_of_kind(archive.RUNS, path))
         if not options.collect:
             remote.run(home)
         remote.collect(home, options.output, options.max_mib and int(options.max_mib * 2**20))

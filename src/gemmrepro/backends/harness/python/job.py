@@ -49,11 +49,11 @@ def accounted(reply: Reply) -> Iterator[None]:
         loading.note_libraries()
 
 
-def type_name(error: BaseException) -> str:
+def type_name(value: object) -> str:
     """That of its nearest class which a module defines by name. One that was made on the fly could say anything."""
     return next(
         each.__name__
-        for each in type(error).__mro__
+        for each in type(value).__mro__
         if getattr(sys.modules.get(each.__module__), each.__name__, None) is each
     )
 
@@ -151,7 +151,7 @@ class Job:
 
     def _check(self, result: Any) -> None:
         if not isinstance(result, self.arrays.type):
-            raise Misshapen(f"the function returned {type(result).__name__}; return the output, or take `out`")
+            raise Misshapen(f"the function returned {type_name(result)}; return the output, or take `out`")
         if tuple(result.shape) != self.shape:
             raise Misshapen(f"the output has shape {tuple(result.shape)}, not {self.shape}")
         if result.dtype != self.out_dtype:
