@@ -6,6 +6,7 @@ from judge.products import draw, filled, operands, stored
 
 from gemmrepro.errors import InputError
 from gemmrepro.judge.exact import exact
+from gemmrepro.judge.passing import held_to
 from gemmrepro.judge.verdict import judge
 from gemmrepro.operation.operands import Operands
 from gemmrepro.simulation.replay import replay
@@ -111,7 +112,9 @@ def test_an_fp16_accumulator_may_stagnate_or_overflow(k, value, result):
     out = replay(product, "hopper accumulator=fp16 out=fp16")
     assert (out == result).all()
     assert judge(product, out, search=False).verdict != "defect"
-    assert judge(product, out).verdict == "reduced-precision"
+    # One distinct sum is no evidence of so unusual a kernel, so that has to be promised.
+    assert judge(product, out).verdict == "inconclusive"
+    assert judge(product, out, allow=["accumulator"]).verdict == "reduced-precision"
 
 
 def test_a_bias_that_rounding_swallows_is_not_called_missing():
@@ -230,8 +233,9 @@ def test_a_plan_that_fits_constant_data_does_not_show_which_narrow_step_was_take
         step
     ]
     found = judge(product, replay(product, plan))
-    assert (found.verdict, found.permitted_by([step]), found.permitted_by([])) == ("reduced-precision", True, False)
-    assert not found.replay.decisive
+    kept, broken = held_to(found, [step]), held_to(found, [])
+    assert (kept.verdict, kept.permitted, broken.permitted) == ("reduced-precision", True, False)
+    assert found.basis == "statistics" and not (found.replay and found.replay.decisive)
 
 
 def test_a_forbidden_step_counts_beside_a_permitted_one_where_the_replay_shows_both():

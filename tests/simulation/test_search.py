@@ -76,11 +76,11 @@ def test_a_modelled_step_that_fits_as_a_measured_one_does_needs_a_hint():
     assert found(product, out, hints=["Cijk_Alik_Bljk_BBS_BH_ISA942"]).step == "cdna3"
 
 
-def test_lost_subnormal_inputs_are_explained_only_on_a_gpu_that_flushes_them():
+def test_lost_subnormal_inputs_are_replayed_by_a_gpu_that_flushes_them():
     product = operands(8, 24, 256, "fp16")
     product = replace(product, a=product.a * np.float16(2.0**-12))
     out = replay(product, "cdna2 out=fp32")
-    assert found(product, out) is None
+    assert found(product, out).step == "cdna2"
     assert found(product, out, hints=["AMD Instinct MI250X"]).step == "cdna2"
 
 

@@ -11,7 +11,7 @@ from gemmrepro.judge.exact import STRETCHES
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.thresholds import UNUSUAL_ORDER
-from gemmrepro.operation.floats import Limits, limits, quantum, round_inputs
+from gemmrepro.operation.floats import Limits, finite_part, limits, quantum, round_inputs
 from gemmrepro.operation.formats import FORMATS, Array, is_integer
 from gemmrepro.operation.operands import SIDES
 from gemmrepro.operation.product import K_AXIS, Product
@@ -59,6 +59,13 @@ def fp8_fraction(product: Product) -> int | None:
     return min(step.fraction for step in steps_for(product.format("a")).values())
 
 
+def without_limit(limit: Array, residual: Residual, form: Limits, any_order: bool) -> Array:
+    """The limit, lifted from the outputs that sums in this format can have made infinite or NaN."""
+    if np.isfinite(residual.out).all():
+        return limit
+    return np.where(residual.can_overflow(form, any_order), np.inf, limit)
+
+
 class Bounds:
     """On `Residual.excess`, for each element."""
 
@@ -69,13 +76,13 @@ class Bounds:
     @lazy
     def expected(self) -> Array:
         """For orders that add neighbouring terms, or a fixed pattern of them: all that kernels use."""
-        return self._bound(self.residual.reach, self.on_tensor_cores)
+        return self._or_overflow(self._bound(self.residual.reach, self.on_tensor_cores), any_order=False)
 
     @lazy
     def generous(self) -> Array:
         """For unusual orders too, and for tensor cores whatever the inputs."""
         size = np.minimum(UNUSUAL_ORDER * self.residual.reach, self.residual.total)
-        return self._bound(size, tensor_cores=True)
+        return self._or_overflow(self._bound(size, tensor_cores=True), any_order=True)
 
     @lazy
     def on_tensor_cores(self) -> bool:
@@ -113,16 +120,13 @@ class Bounds:
         size = size + self._offsets
         is_exact = self.seek_exactness and self.exact_in(self.accumulator.fraction)
         summing = np.where(is_exact, 0, sum_error(self.piece, tensor_cores))
-        bound = summing * (size + self._subnormal_scale) + epilogue_error(self.piece) * size + self._flushed
+        bound: Array = summing * (size + self._subnormal_scale) + epilogue_error(self.piece) * size + self._flushed
         if self.piece.accumulator == "fp64":  # the reference is itself rounded to fp64
-            bound += self.accumulator.unit * np.abs(np.nan_to_num(residual.exact))
-        return np.where(self.overflowed(size, self.accumulator), np.inf, bound)
+            bound += self.accumulator.unit * np.abs(finite_part(residual.exact))
+        return bound
 
-    def overflowed(self, size: Array, form: Limits) -> Array:
-        """Outputs that are not finite, where a sum of this size is too large for the format, scaled or not."""
-        gain = np.minimum(self.residual.in_output(np.abs(self.residual.terms.gain)), 1)
-        overflowed: Array = (size / gain >= form.largest) & ~np.isfinite(self.residual.out)
-        return overflowed
+    def _or_overflow(self, bound: Array, any_order: bool) -> Array:
+        return without_limit(bound, self.residual, self.accumulator, any_order)
 
     def exact_in(self, fraction: int) -> Array:
         """Where no order can round: all terms are multiples of one power of two, and their total fits in the bits."""

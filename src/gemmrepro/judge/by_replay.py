@@ -4,22 +4,31 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
+import numpy as np
+
 from gemmrepro.judge.bounds import narrow_output
 from gemmrepro.judge.diagnosis.near_miss import fault_beside
 from gemmrepro.judge.diagnosis.places import hull
+from gemmrepro.judge.effects import has_subnormal_inputs
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import Replay, reason
-from gemmrepro.judge.thresholds import ENOUGH, RARE
+from gemmrepro.judge.residual import Residual
+from gemmrepro.judge.telling import tells_from
+from gemmrepro.judge.thresholds import NEARLY_ALL_MISSED, RARE
+from gemmrepro.judge.wording import sentence
+from gemmrepro.operation.floats import differ, widen
 from gemmrepro.operation.formats import Array
 from gemmrepro.operation.product import Product
+from gemmrepro.simulation.architectures import STEPS
 from gemmrepro.simulation.description import describe, narrow_steps
-from gemmrepro.simulation.plan import MOST_SLICES, Fields, Plan
-from gemmrepro.simulation.replay import objection
+from gemmrepro.simulation.feeding import step_of
+from gemmrepro.simulation.plan import MOST_SLICES, UNCUT, Fields, Plan
+from gemmrepro.simulation.replay import objection, replay_piece
 from gemmrepro.simulation.search.candidates import families
 from gemmrepro.simulation.search.hints import Hints, read_hints
 from gemmrepro.simulation.search.witnesses import EFFORT, LONGEST_SEARCHED, MOST_REPLAYED, Fit, Search
-from gemmrepro.simulation.steps import ONLY_IF_ALLOWED, Narrow
+from gemmrepro.simulation.steps import ONLY_IF_ALLOWED, Narrow, covered_by
 
 _ALTERNATIVES = 3
 
@@ -31,9 +40,8 @@ def try_plans(seen: Inspection, finding: Finding, hints: Sequence[str], made_by:
         return replace(finding, coverage=reason("not-searched", longest=LONGEST_SEARCHED))
     misrounded = int((window.misrounded & window.distinct).sum())
     looks_narrow = narrow_output(window.piece) is not None and misrounded > RARE * window.distinct.sum()
-    # With fewer misrounded elements, one of thousands of narrow plans could fit a full-precision output by luck.
-    is_convincing = misrounded >= ENOUGH
-    may_be_narrow = finding.verdict != "rounding" or is_convincing
+    is_telling = tells_from(window, window.rounded)
+    may_be_narrow = finding.verdict != "rounding" or is_telling
 
     if not finding.is_final:
         search = _search(seen, window.excess > seen.usual(seen.bounds), EFFORT, made_by)
@@ -50,39 +58,91 @@ def try_plans(seen: Inspection, finding: Finding, hints: Sequence[str], made_by:
         if is_forbidden or (steps and not may_be_narrow):
             continue
         if not search.confirms_all:
-            coverage = reason("partly-replayed", elements=window.out.size, most=MOST_REPLAYED, plan=str(fit.plan))
-            return replace(finding, coverage=coverage)
+            return replace(finding, coverage=reason("partly-replayed", most=MOST_REPLAYED, plan=str(fit.plan)))
         alternatives = list(islice(_alternatives(search, fit), _ALTERNATIVES)) if search.is_whole else []
-        replay = Replay(str(fit.plan), f"{describe(fit.plan, window.k)}.", alternatives)
-        # Rounded products are also partial sums of one term each, where K is short enough for so many slices.
-        is_decisive = is_convincing and not (steps == ["products"] and window.k <= MOST_SLICES)
-        found = replayed(replay, steps, window.format, None if is_decisive else finding.explanations)
-        if steps and not seen.outside.any():
-            return replace(
-                found, reasons=[*found.reasons, reason("inside-bound", accumulator=window.piece.accumulator)]
-            )
-        return found
+        is_decisive = is_telling and _shows_its_cuts(window, fit.plan)
+        description = f"{describe(fit.plan, window.k)}." if is_decisive else sentence(reason("order-not-shown"))
+        replay = Replay(str(fit.plan), description, alternatives, is_decisive)
+        if steps and not is_telling:
+            return _with_lucky_plan(finding, replay, steps)
+        return _replayed(seen, finding, fit.plan, replay, steps)
     nearest = search.nearest() if may_be_narrow else None
-    return (nearest and fault_beside(nearest, seen)) or finding
+    return _near_miss(seen, finding, nearest) if nearest else finding
 
 
-def replayed(replay: Replay, steps: list[Narrow], out_format: str, rivals: list[list[Narrow]] | None) -> Finding:
-    """`rivals` are other steps that may have given the same bits, where there are too few distinct ones to tell."""
-    reasons = [reason("replayed", steps=steps, format=out_format)]
+def _replayed(seen: Inspection, finding: Finding, plan: Plan, replay: Replay, steps: list[Narrow]) -> Finding:
+    window = seen.window
+    reasons = [reason("replayed", steps=steps, format=window.format)]
     if not steps:
         return Finding("rounding", "replay", reasons, replay=replay)
-    others = [other for other in rivals or [] if other != steps]
-    if others:
-        reasons.append(reason("few-values"))
-    return Finding(
-        "reduced-precision", "replay", reasons, [steps, *others], replay=replace(replay, decisive=not others)
-    )
+    explanations = [steps]
+    # Rounded products are also partial sums of one term each, where K is short enough for so many slices.
+    if steps == ["products"] and window.k <= MOST_SLICES:
+        explanations += [other for other in finding.explanations if other != steps]
+    if len(explanations) > 1:
+        replay = replace(replay, decisive=False)
+    if addend := swallowed_addend(window, plan):
+        reasons = [
+            reason("rare-kernel", explanations=explanations, format=window.format),
+            reason("swallowed", name=addend),
+        ]
+        return Finding("inconclusive", "replay", reasons, explanations, replay=replace(replay, decisive=False))
+    if not seen.outside.any():
+        reasons.append(reason("inside-bound", accumulator=window.piece.accumulator))
+    return Finding("reduced-precision", "replay", reasons, explanations, replay=replay)
+
+
+def swallowed_addend(part: Residual, plan: Plan) -> str | None:
+    """The bias or C, if the plan rounds before it adds that, and so gives the same bits as if it had left it out."""
+    for name, when in (("bias", plan.bias), ("c", plan.fuse)):
+        if when == "late" and name in part.piece.tensors:
+            without = part.piece.having(**{name: np.zeros_like(part.piece.tensors[name])})
+            if not differ(widen(replay_piece(without, plan)), part.out).any():
+                return name
+    return None
+
+
+def _with_lucky_plan(finding: Finding, replay: Replay, steps: list[Narrow]) -> Finding:
+    """A narrow plan that may fit by luck excuses nothing. But an output that a legal kernel gives is not accused."""
+    if finding.verdict == "reduced-precision":
+        is_expected = any(covered_by(explanation) >= set(steps) for explanation in finding.explanations)
+        return replace(finding, replay=replay) if is_expected else finding
+    if finding.explanations:
+        return finding
+    return Finding("inconclusive", "statistics", [reason("few-values"), reason("other-data")])
+
+
+def _shows_its_cuts(window: Residual, plan: Plan) -> bool:
+    """Whether the output also tells the plan from one that adds all of K in one pass."""
+    uncut = replace(plan, split=UNCUT, slice=0, deal=0, last="short", lanes=UNCUT, fold="serial", buffers=0)
+    if uncut == plan or objection(uncut, window.piece):
+        return True
+    return tells_from(window, widen(replay_piece(window.piece, uncut)))
+
+
+def _near_miss(seen: Inspection, finding: Finding, plan: Plan) -> Finding:
+    """What the nearest plan adds, where none gives every bit."""
+    if fault := fault_beside(plan, seen):
+        return finding if finding.verdict == "defect" and fault.verdict != "defect" else fault
+    # The kernel may cut K as the plan does, and add each part in another order. That changes few bits of 16.
+    window = seen.window
+    steps = steps_taken(plan, window.piece, seen.bounds.on_tensor_cores)
+    if finding.verdict != "inconclusive" or steps not in finding.explanations or set(steps) & set(ONLY_IF_ALLOWED):
+        return finding
+    misses = window.count_misses(widen(replay_piece(window.piece, plan)), window.out)
+    is_near = misses <= NEARLY_ALL_MISSED * window.count_misses(window.exact, window.out)
+    if is_near and tells_from(window, window.rounded):
+        like = reason("like-legal", explanations=[steps], format=window.format)
+        return Finding("reduced-precision", "statistics", [like], [steps])
+    return finding
 
 
 def steps_taken(plan: Plan, piece: Product, inputs_fit_tf32: bool) -> list[Narrow]:
     """Rounding or splitting inputs that lose nothing by it is no narrow step."""
     lossless = ("tf32", "split-inputs") if inputs_fit_tf32 else ()
-    return [step for step in narrow_steps(plan, piece) if step not in lossless]
+    steps = [step for step in narrow_steps(plan, piece) if step not in lossless]
+    flushes = plan.step in STEPS and step_of(piece, plan).flushes_inputs
+    return [*steps, "subnormals"] if flushes and has_subnormal_inputs(piece) else steps
 
 
 def _search(seen: Inspection, suspect: Array, effort: int, made_by: Plan | None) -> Search:

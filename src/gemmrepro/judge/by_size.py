@@ -12,7 +12,7 @@ from gemmrepro.judge.diagnosis.outliers import lone_errors
 from gemmrepro.judge.diagnosis.places import bands
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.inspection import Inspection
-from gemmrepro.judge.judgement import Basis, Reason, reason
+from gemmrepro.judge.judgement import Basis, Reason, Verdict, reason
 from gemmrepro.judge.ladders import every_kernel
 from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.survey import TILE
@@ -37,34 +37,36 @@ def weigh(seen: Inspection) -> Finding:
         return _sized(seen, name_fault(inquiry, seen.beyond_any_kernel, reason("too-large")))
     if fault := find_fault(inquiry, by_place=True):
         return _located(seen, fault)
-    if suspected := inquiry.suspected:
-        return Finding("inconclusive", "statistics", [reason("suspected"), suspected, reason("probe")])
     # A quiet output can still follow a change that only a narrow step makes, such as a bias that was swallowed.
     if seen.is_full_precision and not inquiry.unproven:
         return Finding("rounding", "bound", [reason("within-bound", accumulator=window.piece.accumulator)])
+    if suspected := inquiry.giving_the_bits(window.exact) or inquiry.suspected:
+        return Finding("inconclusive", "statistics", [reason("suspected"), suspected, reason("probe")])
 
-    if explanations := seen.explanations(seen.kernels.common) or _explanations_of_a_part(seen):
-        return _explained(seen, explanations)
-    by_rare_kernels = seen.explanations(seen.kernels.rare)
-    if by_rare_kernels:
-        only_rare = reason("rare-kernel", explanations=by_rare_kernels, format=window.format)
-        return Finding("inconclusive", "statistics", [only_rare], by_rare_kernels)
+    noisy = seen
+    explanations = seen.explanations(seen.kernels.common)
+    if not explanations and (part := _part_with_partial_sums(seen)):
+        noisy, explanations = part, [["partials"]]
+    if explanations and noisy.is_like_usual_kernel():
+        return _explained(seen, "reduced-precision", "like-legal", explanations)
+    if explanations := explanations or seen.explanations(seen.kernels.rare):
+        return _explained(seen, "inconclusive", "rare-kernel", explanations)
     if (lone := lone_errors(seen.bounds, seen.survey)).any():
         return _located(seen, name_fault(inquiry, lone, reason("lone-errors")))
     unlike = reason("unlike-legal", difference=seen.difference())
     return Finding("inconclusive", "statistics", [unlike, reason("probe")])
 
 
-def _explained(seen: Inspection, explanations: list[list[Narrow]]) -> Finding:
-    reasons: list[Reason] = [reason("like-legal", explanations=explanations, format=seen.window.format)]
+def _explained(seen: Inspection, verdict: Verdict, code: str, explanations: list[list[Narrow]]) -> Finding:
+    reasons: list[Reason] = [reason(code, explanations=explanations, format=seen.window.format)]
     if (shown := seen.kernels.shown) and "inputs" in shown.fields:
         reasons.append(reason("follows-rounding", inputs=shown.fields["inputs"]))
     if not seen.outside.any():
         reasons.append(reason("inside-bound", accumulator=seen.window.piece.accumulator))
-    return Finding("reduced-precision", "statistics", reasons, explanations)
+    return Finding(verdict, "statistics", reasons, explanations)
 
 
-def _explanations_of_a_part(seen: Inspection) -> list[list[Narrow]]:
+def _part_with_partial_sums(seen: Inspection) -> Inspection | None:
     """A kernel may round partial sums in some tiles only, as stream-K does, or in some rows, as CSR kernels do."""
     tiles = seen.survey.tile_numbers
     in_rows = np.broadcast_to(seen.outside.any(-1, keepdims=True), tiles.shape)
@@ -73,8 +75,8 @@ def _explanations_of_a_part(seen: Inspection) -> list[list[Narrow]]:
         if RARE <= touched.mean() <= SOME_TILES and np.count_nonzero(touched & seen.window.distinct) >= TILE**2:
             part = Inspection(seen.survey, seen.bounds, seen.allow, among=touched)
             if "partials" in part.kernels.common and part.explanations({"partials": part.kernels.common["partials"]}):
-                return [["partials"]]
-    return []
+                return part
+    return None
 
 
 def _sized(seen: Inspection, fault: Finding) -> Finding:

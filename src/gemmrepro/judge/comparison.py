@@ -32,12 +32,12 @@ class Comparison:
         self.count = max(int(self.counted.sum()), 1)
         self.own = self._profile(self.residual.out[None])
 
-    def difference(self, kernels: Sequence[Kernel]) -> Difference | None:
+    def difference(self, kernels: Sequence[Kernel], louder: float = LOUDER) -> Difference | None:
         """How the output is unlike these kernels, or None if it could be one of their kind."""
         if not kernels:
             return "louder"
         independent = self.independent_count(kernels)
-        if self.is_louder(kernels, LOUDER, independent):
+        if self.is_louder(kernels, louder, independent):
             return "louder"
         alike = self.no_louder_than_output(kernels, independent)
         if not alike or self.is_louder(alike, LOUDER, independent):

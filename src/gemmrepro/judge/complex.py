@@ -15,7 +15,8 @@ from gemmrepro.operation.formats import Array
 from gemmrepro.operation.operands import Operands
 
 # These speak of elements or of ranges of k, and so can be put in the complex product's terms. The rest cannot.
-_KEPT = ("exact", "empty", "within-bound", "like-legal", "follows-rounding", "inside-bound", "unlike-legal", "probe")
+_KEPT = ("exact", "empty", "within-bound", "like-legal", "follows-rounding", "inside-bound")
+_KEPT_DOUBTS = ("rare-kernel", "unlike-legal", "probe")
 _KEPT_FAULTS = ("cast", "too-large", "not-finite", "special-value-lost", "zeros", "gain", "throughout")
 _NOTES = ("terms-replaced", "under-noise")
 
@@ -53,7 +54,7 @@ def _in_complex_terms(why: Reason, k: int) -> Reason | None:
     if why.code == "terms" and not why.fields["period"]:
         fields: dict[str, Any] = why.fields | {"ranges": _halved({"k": why.fields["ranges"]}, k)["k"]}
         return Reason(why.code, fields)
-    return why if why.code in _KEPT + _KEPT_FAULTS + _NOTES else None
+    return why if why.code in _KEPT + _KEPT_DOUBTS + _KEPT_FAULTS + _NOTES else None
 
 
 def _halved(where: Where, k: int) -> Where:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gemmrepro.judge.judgement import Basis, Reason, Replay, Verdict
+from gemmrepro.judge.judgement import Basis, Reason, Replay, Verdict, Where
 from gemmrepro.judge.residual import Residual
 from gemmrepro.operation.formats import Array
 from gemmrepro.simulation.steps import Narrow
@@ -18,6 +18,12 @@ class Finding:
     k: list[list[int]] = field(default_factory=list)
     is_wrong: Callable[[Residual], Array] | None = None  # for a defect that spares part of the output: what it hit
     above: float = -1  # it hit only elements that use more than this share of the bound, which spares most tiles a look
+    where: Where = field(default_factory=dict)  # for one that was seen in a part of the output: that part
     replay: Replay | None = None
     coverage: Reason | None = None
     is_final: bool = False  # the error is so large that no plan could give it
+
+    @property
+    def is_excused(self) -> bool:
+        """Whether it passes, or would with the right promise."""
+        return self.verdict == "rounding" or bool(self.explanations)

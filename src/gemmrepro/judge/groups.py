@@ -2,27 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product as combinations
 from typing import Protocol
 
 import numpy as np
 
 from gemmrepro.errors import InputError
 from gemmrepro.judge.bounds import Bounds
-from gemmrepro.judge.by_replay import replayed
 from gemmrepro.judge.diagnosis.places import ranges
-from gemmrepro.judge.judgement import HEALTHY, Errors, Judgement, Reason, Tolerance, Where, reason
+from gemmrepro.judge.judgement import HEALTHY, SEVERITY, Errors, Judgement, Reason, Tolerance, Where, reason
 from gemmrepro.judge.survey import Survey, survey
 from gemmrepro.judge.tally import Tally
+from gemmrepro.judge.thresholds import LEAST_IN_GROUPS
 from gemmrepro.judge.tolerance import tolerance
 from gemmrepro.judge.wording import worded
 from gemmrepro.operation.complex import as_real, interleaved, is_complex
 from gemmrepro.operation.floats import bits_differ
-from gemmrepro.operation.formats import Array, is_integer, name_of
+from gemmrepro.operation.formats import Array, is_integer
 from gemmrepro.operation.groups import Group, cut_axis, split_groups
 from gemmrepro.operation.operands import Operands
 from gemmrepro.simulation.replay import replay
-from gemmrepro.simulation.steps import Narrow
+from gemmrepro.simulation.steps import joint_explanations
 
 
 class JudgePart(Protocol):
@@ -31,7 +30,6 @@ class JudgePart(Protocol):
     ) -> Judgement: ...
 
 
-_SEVERITY = ("rounding", "reduced-precision", "inconclusive", "defect")
 _AXES = {"m": "rows", "n": "columns", "k": "k"}
 # Each of these tries judges a group again, and a model may have hundreds of groups.
 _MOST_SEARCHES = 3
@@ -44,21 +42,23 @@ def judge_groups(
     axis, groups = _AXES[cut_axis(operands)], split_groups(operands)
     judged = [_judged(group.operands, out[group.place], search, judge_part) for group in groups]
     parts, tallies = [part for part, _ in judged], [tally for _, tally in judged]
-    worst = max(range(len(parts)), key=lambda i: (_SEVERITY.index(parts[i].verdict), parts[i].errors.max_abs))
+    worst = max(range(len(parts)), key=lambda i: _severity(parts[i]))
     merged = replace(
         _moved(parts[worst], groups[worst], axis),
         errors=_errors(parts, tallies),
         tolerance=None,
         where=_where([_moved(part, group, axis) for part, group in zip(parts, groups, strict=True)]),
-        explanations=_explanations(parts),
+        explanations=joint_explanations(part.explanations for part in parts if part.verdict != "rounding"),
     )
     reasons = merged.reasons
 
-    if merged.verdict in ("defect", "inconclusive"):
+    if merged.verdict in ("defect", "inconclusive") and not merged.explanations:
         failing = [group.number for group, part in zip(groups, parts, strict=True) if part.verdict == merged.verdict]
         reasons = [reason("in-group", group=worst, axis=axis, start=groups[worst].start, others=len(failing) - 1)]
         reasons += parts[worst].reasons
-        if boundary := _moved_boundary(operands, out, groups[worst], merged.where.get(axis, []), judge_part):
+        if all(groups[number].start == groups[number].end for number in failing):
+            reasons = [reason("empty-groups", groups=ranges(np.isin(np.arange(len(groups)), failing)))]
+        elif boundary := _moved_boundary(operands, out, groups[worst], merged.where.get(axis, []), judge_part):
             merged, reasons = replace(merged, verdict="defect", explanations=[]), [boundary]
     if search and merged.verdict != "defect":
         merged = replace(merged, tolerance=_widest([part.tolerance for part in parts if part.tolerance]))
@@ -68,7 +68,23 @@ def judge_groups(
     if groups[-1].end == extent:
         return worded(merged, reasons)
     left_out = reason("in-no-group", axis=axis, first=groups[-1].end, last=extent - 1)
+    would_pass = merged.verdict == "rounding" or merged.explanations
+    if would_pass and is_mostly_in_no_group(operands, out):
+        unjudged = reason("mostly-in-no-group", axis=axis, held=groups[-1].end, extent=extent)
+        undecided = Judgement("inconclusive", "", merged.errors, basis=merged.basis)
+        return worded(undecided, [unjudged], Reason("only-groups", left_out.fields))
     return worded(merged, [*reasons, left_out], Reason("only-groups", left_out.fields))
+
+
+def is_mostly_in_no_group(operands: Operands, out: Array) -> bool:
+    assert operands.group_ends is not None
+    axis = cut_axis(operands)
+    extent = out.shape[-2 if axis == "m" else -1]
+    return axis != "k" and out.size > 0 and int(operands.group_ends[-1]) < LEAST_IN_GROUPS * extent
+
+
+def _severity(part: Judgement) -> tuple[int, bool, float]:
+    return SEVERITY.index(part.verdict), not part.explanations, part.errors.max_abs
 
 
 def _judged(operands: Operands, out: Array, with_tolerance: bool, judge_part: JudgePart) -> tuple[Judgement, Tally]:
@@ -109,10 +125,11 @@ def _searched(
         if group is None and is_integer(out.dtype):  # the verdict on integers is exact as it is
             return replace(merged, replay=found.replay, basis="replay"), reasons
         if group is None:
-            steps, *rivals = found.explanations or [[]]
-            whole = replayed(replace(found.replay, alternatives=[]), steps, name_of(out.dtype), rivals)
-            merged = replace(merged, verdict=whole.verdict, basis=whole.basis, explanations=whole.explanations)
-            return replace(merged, replay=whole.replay, where={}), whole.reasons
+            replay = replace(found.replay, alternatives=[])
+            if found.basis != "replay":  # the plan may fit by luck
+                return (replace(merged, replay=replay) if merged.verdict in HEALTHY else merged), reasons
+            merged = replace(merged, verdict=found.verdict, basis=found.basis, explanations=found.explanations)
+            return replace(merged, replay=replay, where={}), found.reasons[:1]
     return merged, reasons
 
 
@@ -191,13 +208,3 @@ def _where(parts: list[Judgement]) -> Where:
             hit[first : last + 1] = True
         where[axis] = ranges(hit)
     return where
-
-
-def _explanations(parts: list[Judgement]) -> list[list[Narrow]]:
-    """The smallest sets of steps that account for every group."""
-    sets: set[frozenset[Narrow]] = {frozenset()}
-    for part in parts:
-        if part.verdict != "rounding":
-            sets = {steps.union(more) for steps, more in combinations(sets, part.explanations)}
-            sets = {steps for steps in sets if not any(other < steps for other in sets)}
-    return sorted(sorted(steps) for steps in sets if steps)

@@ -1,20 +1,32 @@
 """What is known of one output once it has been surveyed: the bounds on its window, and the kernels on its sample."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import combinations
 
 import numpy as np
 
-from gemmrepro.judge.bounds import Bounds, narrow_output
+from gemmrepro.judge import effects
+from gemmrepro.judge.bounds import Bounds, narrow_output, without_limit
 from gemmrepro.judge.comparison import Comparison, Difference
 from gemmrepro.judge.ladders import Kernel, Ladders, combine, every_kernel
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.legal import LegalKernels
+from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.sample import draw_sample
-from gemmrepro.judge.survey import Survey
-from gemmrepro.judge.thresholds import ENOUGH, LOUDER, LOUDER_AT_FULL_PRECISION, PEAK, TOO_LOUD, TRUSTED_BOUND
+from gemmrepro.judge.survey import Lines, Survey
+from gemmrepro.judge.thresholds import (
+    ENOUGH,
+    LEAST_MISROUNDED,
+    LOUDER,
+    LOUDER_AT_FULL_PRECISION,
+    LOUDER_THAN_USUAL,
+    MANY,
+    PEAK,
+    TOO_LOUD,
+    TRUSTED_BOUND,
+)
 from gemmrepro.operation.formats import Array
-from gemmrepro.simulation.steps import NARROW_STEPS, Narrow
+from gemmrepro.simulation.steps import NARROW_STEPS, ONLY_IF_ALLOWED, Narrow
 
 # A kernel takes at most one step of each of these sets.
 _RIVALS = (
@@ -22,8 +34,10 @@ _RIVALS = (
     {"partials", "accumulator"},
 )
 _MOST_STEPS = 3
-# Sums in the output's format, which can overflow where the result does not.
-_OVERFLOWING: tuple[Narrow, ...] = ("partials", "accumulator", "products")
+# Steps that are taken once, after the sum.
+_GIVE_KNOWN_BITS: tuple[Narrow, ...] = ("bias", "scalars", "truncation")
+# The steps that can give an infinity or a NaN where the result has none.
+_OVERFLOWING: tuple[Narrow, ...] = ("partials", "accumulator", "products", "split-inputs")
 
 
 class Inspection:
@@ -32,6 +46,14 @@ class Inspection:
         self.survey, self.window, self.bounds, self.allow = survey, survey.window, bounds, allow
         self.sample = draw_sample(bounds, np.ones(self.window.out.shape, bool) if among is None else among)
         self.kernels = LegalKernels(self.sample, allow)
+
+    def at(self, lines: Lines) -> "Inspection":
+        """Of another part of the same output."""
+        return Inspection.of(self.survey.at(lines), self.allow)
+
+    @classmethod
+    def of(cls, survey: Survey, allow: Collection[str]) -> "Inspection":
+        return cls(survey, Bounds(survey.window), allow)
 
     @lazy
     def comparison(self) -> Comparison:
@@ -80,7 +102,7 @@ class Inspection:
         if self.is_full_precision:
             return bounds.expected
         limit = bounds.expected + LOUDER * PEAK * self._peak(self.kernels.common) * bounds.size
-        return self._with_overflow(limit, bounds, bounds.residual.reach)
+        return self._with_overflow(limit, bounds.residual, any_order=False)
 
     @lazy
     def beyond_any_kernel(self) -> Array:
@@ -89,7 +111,7 @@ class Inspection:
             return self.outside
         bounds, ladders = self.bounds, self._every_ladder
         limit = bounds.generous + TOO_LOUD * PEAK * self._peak(ladders) * bounds.size
-        beyond: Array = self.window.excess > self._with_overflow(limit, bounds, self.window.total)
+        beyond: Array = self.window.excess > self._with_overflow(limit, self.window, any_order=True)
         if beyond.any():
             return beyond
         loudest = [max(kernels, key=self._loudness) for kernels in _by_rivals(ladders)]
@@ -101,8 +123,59 @@ class Inspection:
             return self.window.excess > bounds.generous
         return beyond
 
+    def is_like_usual_kernel(self) -> bool:
+        """Whether the error needs no promise: it is a usual kernel's noise, or a simulated kernel nearly gives it."""
+        sample, kernels = self.sample, self.kernels
+        misrounded = sample.residual.misrounded & sample.counted
+        if misrounded.any() and not sample.residual.out[misrounded].any():  # any fault can give zeros
+            return False
+        sensitive = sample.bounds.sensitive & sample.counted
+        is_faint = sensitive.sum() >= ENOUGH and misrounded[sensitive].mean() < LEAST_MISROUNDED
+
+        def excuses(step: Narrow, kernel: Kernel) -> bool:
+            if self._is_constant:
+                is_one_rounding_off = np.all(sample.residual.excess <= sample.bounds.grain)
+                return kernel.is_usual and bool(is_one_rounding_off or kernels.nearly_gives(kernel))
+            if kernel.is_usual and not (is_faint and step == "partials"):
+                return bool(kernel.error.any())
+            return step not in ONLY_IF_ALLOWED and misrounded.sum() >= ENOUGH and kernels.nearly_gives(kernel)
+
+        return bool(self._explanations(_only(self._not_ruled_out(kernels.common), excuses), LOUDER_THAN_USUAL))
+
+    @lazy
+    def _is_constant(self) -> bool:
+        """Whether the output is many copies of a few sums, so that its error is a few numbers and no noise."""
+        return self.comparison.count < ENOUGH and self.sample.residual.out.size >= MANY
+
+    @lazy
+    def _errs_in_last_rounding(self) -> bool:
+        """Whether each element is one of the two numbers beside its exact value, and often not the nearer one.
+
+        That rules out narrow sums, if there are elements that are far smaller than their partial sums.
+        """
+        window, bounds = self.window, self.bounds
+        revealing = window.distinct & (window.slack < bounds.grain / 4)
+        if revealing.sum() < ENOUGH or window.misrounded[window.distinct].mean() < LEAST_MISROUNDED:
+            return False
+        of_sums = LOUDER_AT_FULL_PRECISION * PEAK * self.comparison.peak(self.kernels.full) * bounds.size
+        return bool(np.all(window.excess <= window.slack + of_sums))
+
     def explanations(self, ladders: Ladders) -> list[list[Narrow]]:
         """Each smallest set of steps whose kernels err as the output does."""
+        return self._explanations(self._not_ruled_out(ladders), LOUDER)
+
+    def _not_ruled_out(self, ladders: Ladders) -> Ladders:
+        if self._is_constant:  # a loud kernel errs by some amount there, and not by any amount below that
+            gives = self.kernels.nearly_gives
+            return _only(ladders, lambda _, each: (each.is_usual and bool(each.error.any())) or gives(each))
+        if not self._errs_in_last_rounding:
+            return ladders
+        last_steps = {step: kernels for step, kernels in ladders.items() if step in _GIVE_KNOWN_BITS}
+        if any(map(self.kernels.nearly_gives, every_kernel(last_steps))):
+            return last_steps
+        return {"stochastic": effects.rounding_at_random(self.sample.residual)}
+
+    def _explanations(self, ladders: Ladders, louder: float) -> list[list[Narrow]]:
         window = self.window
         overflowed = self.outside & ~window.finite
         if np.any(overflowed & (window.excess > self.usual(self.bounds))):
@@ -114,9 +187,9 @@ class Inspection:
             if overflowed.any() and not set(steps) & set(_OVERFLOWING):
                 continue
             kernels = combine(ladders, steps)
-            if steps == ["bias"] and self.comparison.count >= ENOUGH:  # on its own it gives known bits
+            if set(steps) <= set(_GIVE_KNOWN_BITS) and (self.comparison.count >= ENOUGH or self._is_constant):
                 kernels = [kernel for kernel in kernels if self.kernels.nearly_gives(kernel)]
-            if self.comparison.difference(kernels) is None:
+            if self.comparison.difference(kernels, louder) is None:
                 found.append(steps)
         return found
 
@@ -132,6 +205,8 @@ class Inspection:
         def is_possible(steps: tuple[Narrow, ...]) -> bool:
             if any(len(rivals.intersection(steps)) > 1 for rivals in _RIVALS):
                 return False
+            if not self.kernels.followed.keys() <= set(steps):
+                return False
             if shown is not None:
                 return bool(self.kernels.like_shown.intersection(steps))
             # Rounded products that do not show would only lend their structure to another step.
@@ -146,10 +221,17 @@ class Inspection:
     def _loudness(self, kernel: Kernel) -> float:
         return float(np.square(kernel.error / self.sample.bounds.size).sum())
 
-    @staticmethod
-    def _with_overflow(limit: Array, bounds: Bounds, size: Array) -> Array:
-        form = narrow_output(bounds.piece)
-        return np.where(bounds.overflowed(size, form), np.inf, limit) if form else limit
+    def _with_overflow(self, limit: Array, part: Residual, any_order: bool) -> Array:
+        shown = self.kernels.shown
+        if shown and shown.step == "split-inputs":  # an infinity meets small pieces of both signs
+            limit = np.where(part.has_special_factor & np.isnan(part.out), np.inf, limit)
+        form = narrow_output(part.piece)
+        return without_limit(limit, part, form, any_order) if form else limit
+
+
+def _only(ladders: Ladders, keeps: Callable[[Narrow, Kernel], bool]) -> Ladders:
+    kept = {step: [kernel for kernel in kernels if keeps(step, kernel)] for step, kernels in ladders.items()}
+    return {step: kernels for step, kernels in kept.items() if kernels}
 
 
 def _by_rivals(ladders: Ladders) -> list[list[Kernel]]:

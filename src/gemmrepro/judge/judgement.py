@@ -9,6 +9,7 @@ from gemmrepro.simulation.steps import Narrow, covered_by
 Verdict = Literal["rounding", "reduced-precision", "defect", "inconclusive"]
 
 HEALTHY = ("rounding", "reduced-precision")  # the verdicts that pass
+SEVERITY = ("rounding", "reduced-precision", "inconclusive", "defect")  # an output has the worst of its parts' verdicts
 
 Basis = Literal["replay", "bound", "statistics"]
 
@@ -51,7 +52,7 @@ class Replay:
     plan: str
     description: str
     alternatives: list[str] = field(default_factory=list)
-    decisive: bool = True  # false if other narrow steps could have given the same bits
+    decisive: bool = True  # false if too few sums tell plans apart, so that another kernel could have given these bits
 
 
 @dataclass(frozen=True)

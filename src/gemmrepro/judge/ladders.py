@@ -14,6 +14,7 @@ class Kernel(NamedTuple):
     error: Array  # on the sample, before the last rounding
     rounding: float = 0  # its coarsest single rounding, relative to a sum's reach
     steady: Array | float = 0  # the part of the error that every kernel of its kind has: cutting, or rounded inputs
+    is_usual: bool = True  # so common, and so quiet, that its noise excuses an error with nothing promised
 
 
 Ladders = dict[Narrow, list[Kernel]]
@@ -22,6 +23,10 @@ Ladders = dict[Narrow, list[Kernel]]
 def all_steady(kernels: list[Kernel]) -> list[Kernel]:
     """For kernels whose error is no matter of luck."""
     return [kernel._replace(steady=kernel.error) for kernel in kernels]
+
+
+def unusual(kernels: list[Kernel]) -> list[Kernel]:
+    return [kernel._replace(is_usual=False) for kernel in kernels]
 
 
 def combine(ladders: Ladders, steps: Iterable[Narrow]) -> list[Kernel]:

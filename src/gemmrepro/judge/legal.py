@@ -5,6 +5,7 @@ less, by an amount that depends on the data. So each step stands here for a ladd
 quietest to the loudest that libraries have.
 """
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import islice
@@ -12,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from gemmrepro.judge import effects
 from gemmrepro.judge.bounds import fp8_fraction, narrow_output
 from gemmrepro.judge.evidence import Evidence, slope
-from gemmrepro.judge.ladders import Kernel, Ladders, all_steady
+from gemmrepro.judge.ladders import Kernel, Ladders, all_steady, unusual
 from gemmrepro.judge.lazy import lazy
-from gemmrepro.judge.quantising import quantising_kernels
 from gemmrepro.judge.roundings import Rounding, best_shown, find_roundings
 from gemmrepro.judge.sample import Sample
-from gemmrepro.judge.thresholds import LEAST_SLOPE, MISSED, RARE, TOO_LOUD
-from gemmrepro.operation.floats import differ, finite_part, limits, widen
+from gemmrepro.judge.thresholds import ENOUGH, FULL_SIZE, LEAST_SLOPE, MISSED, RARE, TOO_LOUD
+from gemmrepro.operation.floats import finite_part, limits, widen
 from gemmrepro.operation.formats import FORMATS, Array
 from gemmrepro.operation.operands import SIDES, companions
 from gemmrepro.operation.product import K_AXIS, Product
@@ -36,12 +37,15 @@ from gemmrepro.simulation.steps import Narrow
 _ARCHITECTURES = ("hopper", "ada", "volta")
 # Each rung has at most twice the roundings of the one before.
 _SLICES = (2, 3, 4, 8, 16, 32, 66, MOST_SLICES)
-# Slices that take tiles in turn err much as contiguous ones do, so a few rungs are enough.
-_DEALT_SLICES = (2, 4, 16, 64)
+# Slices that take tiles in turn, as Triton's do.
+_DEALT_SLICES = (2, 4, 8, 16, 32, 64)
 # What tensor cores cut off grows with the length of a chain. Halving it stands for splitting K in two.
 _CHAIN_SHARES = tuple(2.0**-halvings for halvings in range(10))
 _STEP = 16  # the k in one tensor-core step
 _MOST_GPUS = 8  # in one machine, each of which may add a part of K
+# Triton's split-K with atomics, the commonest kernel that has no replay, is tuned over at most this many slices.
+_MOST_USUAL_SLICES = 32
+_USUAL_CHUNK = 128  # fp8 kernels move their short sums into fp32 after at most so many k, unless asked to be fast
 _TILE = 32  # the k in one tile of a typical kernel
 
 
@@ -62,12 +66,38 @@ class LegalKernels:
         return best_shown(self.roundings)
 
     @lazy
+    def followed(self) -> Ladders:
+        """Other changes to the inputs that the error follows."""
+        evidence = Evidence.of(self.residual)
+
+        def is_followed(kernel: Kernel) -> bool:
+            if evidence.freedom < ENOUGH:
+                return False
+            fitted = slope(evidence.weighted(evidence.shift), evidence.weighted(kernel.error))
+            return fitted.exceeds(FULL_SIZE[0]) and fitted.value < FULL_SIZE[1]
+
+        changes: Ladders = {
+            "subnormals": effects.flushing_inputs(self.residual),
+            "cast-inputs": effects.casting_fp16(self.residual),
+        }
+        followed = {step: list(filter(is_followed, kernels)) for step, kernels in changes.items()}
+        # A rounded alpha is a gain, which other errors have too, so only the very bits show it.
+        followed["scalars"] = list(filter(self.nearly_gives, self._rounded_scalars))
+        return {step: kernels for step, kernels in followed.items() if kernels}
+
+    @lazy
+    def _rounded_scalars(self) -> list[Kernel]:
+        return effects.rounding_scalars(self.residual) if self.out in HALF_FORMATS else []
+
+    @lazy
     def full(self) -> list[Kernel]:
         """At full precision, with one chain along K, which is the loudest order."""
         usual = self._usual(self.piece)
         plans = [usual, *(replace(usual, step=name) for name in (*_ARCHITECTURES, "fma"))]
         plans = [plan for plan in plans if not objection(plan, self.piece) and not narrow_steps(plan, self.piece)]
         plans += self._dequantising_exactly(usual)
+        if self.piece.has_fp32_inputs and self.bounds.on_tensor_cores:
+            plans += [replace(usual, step=name, inputs="tf32") for name in _ARCHITECTURES]
         return all_steady(self._simulate(plans, self.bounds.accumulator.unit, self.piece))
 
     def _dequantising_exactly(self, usual: Plan) -> list[Plan]:
@@ -85,10 +115,14 @@ class LegalKernels:
             "fp8-accumulator": self._short_fp8_sums(),
             "partials": self._partial_sums(),
             "accumulator": self._narrow_accumulators(),
+            "scalars": self._rounded_scalars,
             "bias": self._late_epilogues(),
             "truncation": [kernel for kernel in self._truncating if self.nearly_gives(kernel)],
-            "quantised-inputs": list(quantising_kernels(self.residual)) if "quantised-inputs" in self.allow else [],
+            "subnormals": self.followed.get("subnormals", []) + effects.flushing_sums(self.residual),
+            "cast-inputs": unusual(self.followed.get("cast-inputs", [])),
         }
+        if "quantised-inputs" in self.allow:
+            ladders["quantised-inputs"] = list(effects.quantising_inputs(self.residual))
         for rounding in self.roundings:
             rivals_shown = self.shown is not None and self.shown.step != rounding.step
             if not rivals_shown and (rounding.step != "cast-inputs" or rounding.step in self.allow):
@@ -104,7 +138,7 @@ class LegalKernels:
         if self.out == "fp16":  # only this format has an instruction that rounds after each term
             plans.append(replace(self._base, step="fma", accumulator="fp16"))
         rare: Ladders = {"accumulator": self._simulate(plans, self._unit), "truncation": self._truncating}
-        merged = self.common | {step: self.common.get(step, []) + rare[step] for step in rare}
+        merged = self.common | {step: self.common.get(step, []) + unusual(rare[step]) for step in rare}
         return {step: kernels for step, kernels in merged.items() if kernels}
 
     @lazy
@@ -153,10 +187,11 @@ class LegalKernels:
         residual = self.residual
 
         def misses(each: Kernel, target: Array) -> int:
-            return int(differ(residual.stored(residual.exact + each.error), target).sum())
+            return residual.count_misses(residual.exact + each.error, target)
 
         usual = max(misses(each, residual.rounded) for each in self.full)
-        most = min(usual / MISSED + RARE * residual.out.size, MISSED * residual.misrounded.sum())
+        misrounded = residual.count_misses(residual.exact, residual.out)
+        most = min(usual / MISSED + RARE * residual.out.size, MISSED * misrounded)
         return bool(misses(kernel, residual.out) <= most)
 
     def _kernels_that_round(self, rounding: Rounding) -> list[Kernel]:
@@ -208,38 +243,46 @@ class LegalKernels:
         return replace(self._base, partials=self.out, join=self.out, bias="first", **cut)
 
     def _partial_sums(self) -> list[Kernel]:
+        k = self.piece.k
         if self.out not in HALF_FORMATS:
             return []
-        k = self.piece.k
         # A kernel's slice is at least one tensor-core step, but a few GPUs may share even a short K.
         counts = [count for count in _SLICES if count <= max(k / _STEP, min(k, _MOST_GPUS))]
         cuts = [Cut(count, _TILE if count * _TILE <= k else 1) for count in counts]
         plans = [self._in_place(split=cut) for cut in cuts]
         plans += [self._in_place(split=Cut(count), deal=_TILE) for count in _DEALT_SLICES if count * _TILE <= 2 * k]
-        plans += [self._in_place(slice=_TILE)] if k <= _TILE * MOST_SLICES else []
+        plans += [self._in_place(slice=_TILE)] if _TILE < k <= _TILE * MOST_SLICES else []
         # With the partial sums added in fp32, or only the running total rounded.
         plans += [replace(self._base, split=cut, partials=self.out) for cut in cuts[::2]]
         plans += [replace(self._base, split=cut, join=self.out) for cut in cuts[:2]]
         # Atomics land in any order, and where terms grow along K the last ones first is the loudest.
         a, b = (np.flip(self._plain.tensors[side], K_AXIS[side]).copy() for side in SIDES)
         backwards = [self._in_place(split=cut) for cut in cuts[1::2] + cuts[-1:]]
-        return self._simulate(plans, self._unit) + self._simulate(backwards, self._unit, self._plain.having(a=a, b=b))
+
+        most_usual = min(_MOST_USUAL_SLICES, max(math.ceil(k / _TILE), _MOST_GPUS))
+        kernels = []
+        for piece, ladder in ((self._plain, plans), (self._plain.having(a=a, b=b), backwards)):
+            few = [plan for plan in ladder if plan.slices(k) <= most_usual]
+            many = [plan for plan in ladder if plan not in few]
+            kernels += self._simulate(few, self._unit, piece) + unusual(self._simulate(many, self._unit, piece))
+        return kernels
 
     def _narrow_accumulators(self) -> list[Kernel]:
+        """In 16 bits, no library has one unless it is asked to."""
         if self.piece.accumulator == "fp64":
             return self._in_fp32() if narrow_output(self.piece) else []
+        if self.out not in HALF_FORMATS or self.piece.k == 0:
+            return []
         if self.out == "bf16":  # no tensor core has one, so a kernel rounds after each tile
             widths = [width for width in (_STEP, _TILE, 4 * _TILE) if self.piece.k <= width * MOST_SLICES]
-            return self._simulate([self._in_place(slice=width) for width in widths], self._unit)
-        if self.out != "fp16":
-            return []
+            return unusual(self._simulate([self._in_place(slice=width) for width in widths], self._unit))
         base = replace(self._base, accumulator="fp16")
         if self._plain.has_fp32_inputs:
             base = replace(base, step="hopper", inputs="fp16")
         plans = [replace(base, step=name) for name in _ARCHITECTURES]
         plans += [replace(base, split=Cut(count, _TILE)) for count in (3, 9, 27, 81) if count * _TILE <= self.piece.k]
         plans += [replace(base, step="fma", lanes=Cut(_TILE), fold="tree", products=self.out)]
-        return self._simulate(plans, self._unit)
+        return unusual(self._simulate(plans, self._unit))
 
     def _in_fp32(self) -> list[Kernel]:
         """For fp64 inputs and a narrower output."""
@@ -256,7 +299,12 @@ class LegalKernels:
         plans = [replace(base, step="hopper", chunk=chunk) for chunk in (*chunks, 0)]
         plans += [replace(base, step="ada", chunk=chunk) for chunk in (128, 0)]
         rounding = 0 if self.bounds.exact_in(fraction).all() else 2.0**-fraction
-        return all_steady(self._simulate(plans, rounding, self.piece))
+        # Block scales end the short sum with each block.
+        is_always_short = self.piece.k <= _USUAL_CHUNK or self.piece.scaled_along_k
+        short = [plan for plan in plans if is_always_short or 0 < plan.chunk <= _USUAL_CHUNK]
+        long = [plan for plan in plans if plan not in short]
+        kernels = self._simulate(short, rounding, self.piece) + unusual(self._simulate(long, rounding, self.piece))
+        return all_steady(kernels)
 
     def _late_epilogues(self) -> list[Kernel]:
         if self.out not in HALF_FORMATS:

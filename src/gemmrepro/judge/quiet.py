@@ -18,14 +18,15 @@ from typing import Any
 from gemmrepro.judge.bounds import epilogue_error
 from gemmrepro.judge.exact import STRETCHES, Terms
 from gemmrepro.judge.thresholds import CUT_OF_SUMS, CUT_OF_TERMS, LEAST_FAULT
-from gemmrepro.operation.device import bare
+from gemmrepro.operation.device import bare, is_piece_on_device
 from gemmrepro.operation.floats import limits
 from gemmrepro.operation.operands import SIDES
 from gemmrepro.operation.product import Product
 from gemmrepro.simulation.plan import HALF_FORMATS
 
-# Elements of a strip's output and of each of its factors. With these a strip needs about 1 GiB.
+# Elements of a strip's output and of each of its factors. With these a strip needs about 1 GiB of a GPU.
 STRIP = 2**22, 2**24
+_CPU_STRIP = 2**18
 _EXPONENT_BITS = 0x7FF << 52  # of fp64
 
 
@@ -34,7 +35,7 @@ def is_quiet(product: Product) -> bool:
     has_narrow_inputs = all(product.tensors[side].itemsize <= 2 for side in SIDES)
     if product.activation or product.format("out") not in HALF_FORMATS or not has_narrow_inputs:
         return False
-    strips = list(product.tiles_within(*STRIP))
+    strips = list(product.tiles_within(*STRIP) if is_piece_on_device(product) else product.tiles(_CPU_STRIP))
     if len(strips) == 1 and not product.has_epilogue:  # it needs no cutting, which would take longer than the test
         return _is_quiet_strip(product)
     return all(_is_quiet_strip(product.take(region)) for region in strips)

@@ -1,5 +1,6 @@
 """One piece of an output beside its exact value, and the sizes that its error is measured by."""
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from gemmrepro.judge.exact import Terms, activated, stretches, sum_magnitudes, s
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.thresholds import ACTIVATION_ERROR, ACTIVATION_ERROR_IN_FP64
 from gemmrepro.operation.activations import ACTIVATIONS
-from gemmrepro.operation.floats import differ, finite_part, has_infinity, limits, widen
+from gemmrepro.operation.floats import Limits, differ, finite_part, has_infinity, limits, widen
 from gemmrepro.operation.formats import FORMATS, Array, is_integer, round_to
 from gemmrepro.operation.product import Product
 
@@ -38,16 +39,18 @@ class Residual:
         self.sums = sum_products(self.terms.a, self.terms.b, piece.accumulator)
         self.finished = self.terms.finish(self.sums)  # what goes into the activation
         self.exact = activated(piece, self.finished)
+        self.has_special_factor = np.zeros((1, 1, 1), bool)  # the sums that an infinity or a NaN in a or b enters
         if not np.isfinite(self.finished).all():
             self._set_aside_special_values()
 
     def _set_aside_special_values(self) -> None:
         """Sparse kernels skip zeros and BLAS skips a zero alpha, so 0 x Inf may give either NaN or nothing."""
         a, b, gain, c, bias = self.terms
-        meetings = np.matmul(~np.isfinite(a), b != 0, dtype=float) + np.matmul(a != 0, ~np.isfinite(b), dtype=float)
         without = self.terms.finish(sum_products(finite_part(a), finite_part(b), self.piece.accumulator))
-        skipping = activated(self.piece, np.where((meetings == 0) | (gain == 0), without, self.finished))
-        self.exact = np.where(np.isfinite(self.out) & np.isfinite(skipping), skipping, self.exact)
+        special = _sum_of_special_terms(a, b)
+        self.has_special_factor = special != 0
+        skipping = activated(self.piece, without + np.where(self.has_special_factor & (gain != 0), gain * special, 0))
+        self.exact = np.where(np.isnan(self.out) | np.isnan(skipping), self.exact, skipping)
         if self.piece.activation:  # a GPU's max(x, 0) turns NaN into 0
             self.exact = np.where(np.isnan(self.exact) & (self.out == 0), 0, self.exact)
         self.terms = Terms(*map(finite_part, (a, b, gain, c, bias)))
@@ -74,6 +77,12 @@ class Residual:
     @lazy
     def misrounded(self) -> Array:
         return differ(self.out, self.rounded)
+
+    def count_misses(self, values: Array, target: Array) -> int:
+        """How many of these values do not round to the target, beyond what the activation itself may err."""
+        stored = self.stored(values)
+        is_near = np.abs(stored - target) <= self.activation_error
+        return int(np.count_nonzero(differ(stored, target) & ~is_near))
 
     @lazy
     def slack(self) -> Array:
@@ -113,10 +122,50 @@ class Residual:
         toward = np.sign(np.where(np.isnan(self.out) & (not has_infinity(self.format)), self.exact, self.out))
         overflow = form.largest + form.unit * 2.0**form.greatest
         short_of_overflow = np.nan_to_num(np.maximum(overflow - toward * self.exact, 0), nan=np.inf, posinf=np.inf)
-        saturated = at_the_end & np.isinf(self.exact)
-        kept = (~np.isfinite(self.out) | saturated) & ~(self.out * self.exact < 0)
+        saturated = at_the_end & (self.out * self.exact == np.inf)
+        kept = ~differ(self.out, self.exact) | saturated | (np.isnan(self.out) & self._may_be_nan)
         special = np.where(np.isfinite(self.exact), short_of_overflow, np.where(kept, 0, np.inf))
         return np.where(self.finite, excess, special)
+
+    @lazy
+    def _may_be_nan(self) -> Array:
+        """Where a correct kernel may give NaN for an exact value that is infinite."""
+        activation = self.piece.activation
+        if not has_infinity(self.format) or (activation and not ACTIVATIONS[activation].exact):
+            return np.ones((1, 1, 1), bool)  # the usual formulas of such activations meet Inf x 0 or Inf / Inf
+        # A kernel that corrects its sums for zero points afterwards takes one infinity from another.
+        has_offsets = any(name.startswith(("zero", "shift")) for name in self.piece.tensors)
+        return self.has_special_factor & has_offsets
+
+    def can_overflow(self, form: Limits, any_order: bool) -> Array:
+        """The outputs that are not finite, and that a partial sum too large for this format would give.
+
+        An infinity needs that much of its own sign, and a NaN needs both signs.
+        """
+        _, _, gain, c, bias = self.terms
+        magnitudes = np.abs(gain) * sum_magnitudes(self.terms.a, self.terms.b)
+        size = magnitudes if any_order else np.minimum(self._walk.range + self._walk.norm, magnitudes)
+        result = gain * sum_products(self.terms.a, self.terms.b, "fp32")
+        # A kernel may apply small scales last, and then its sums are that much larger.
+        last_scale = 1 if self.piece.activation else np.minimum(np.abs(self.piece.value("scale_out")), 1)
+        toward = []
+        for sign in (1, -1):
+            # This is twice the sum of the terms that have the sign, since rounding can double what a term adds.
+            products = np.minimum(size, magnitudes + sign * result) / np.minimum(np.abs(gain), 1)
+            addend = (np.maximum(sign * c, 0) + np.maximum(sign * bias, 0)) / last_scale
+            toward.append(products >= (form.largest - addend) + form.unit * 2.0**form.greatest)
+        up, down = toward
+        if self.piece.activation or (gain < 0).any():  # either may turn an infinity round, or into NaN
+            return self._any_sum(up | down) & ~np.isfinite(self.out)
+        reaches_both = (up | (self.exact == np.inf)) & (down | (self.exact == -np.inf))
+        may_be_nan = reaches_both if has_infinity(self.format) else up | down
+        may_be_infinite = np.where(self.out > 0, up, down) & np.isfinite(self.exact)
+        overflowed: Array = (np.isnan(self.out) & may_be_nan) | (np.isinf(self.out) & may_be_infinite)
+        return overflowed
+
+    def _any_sum(self, marks: Array) -> Array:
+        """For each element, whether one of its sums is marked. Only a gated element has two."""
+        return np.asarray(np.logical_or(*np.split(marks, 2, axis=-1))) if self.piece.is_gated else marks
 
     def effect(self, change: Array) -> Array:
         """What a change to the finished sums does to the output."""
@@ -222,3 +271,20 @@ class Residual:
         first = np.zeros(self.out.size, bool)
         first[np.unique(significands, return_index=True)[1]] = True
         return first.reshape(self.out.shape) & self.finite & (self.norm > 0)
+
+
+def _sum_of_special_terms(a: Array, b: Array) -> Array:
+    """Of the terms that are infinite or NaN and have no zero factor. It is zero where there are none."""
+
+    def meet(left: Array, right: Array) -> Array:
+        met: Array = np.matmul(left, right, dtype=float) > 0
+        return met
+
+    total = np.zeros((1, 1, 1))
+    if np.isfinite(a).all() and np.isfinite(b).all():
+        return total
+    for sign_a, sign_b in product((1, -1), repeat=2):
+        left, right = sign_a * a, sign_b * b
+        is_infinite = meet(left == np.inf, right > 0) | meet(left > 0, right == np.inf)
+        total = total + np.where(is_infinite, sign_a * sign_b * np.inf, 0)
+    return np.where(meet(np.isnan(a), b != 0) | meet(a != 0, np.isnan(b)), np.nan, total)

@@ -3,27 +3,27 @@
 An output passes if one of these holds. docs/verdicts.md says why each is enough.
 
 1. Every element is the exact value, rounded once.
-2. The survey's window is quiet, as quiet.py defines it.
-3. A usual plan gives every bit of that window.
+2. Every element is quiet, as quiet.py defines it.
+3. A usual plan gives every bit of the survey's window, and of the rest too if that plan takes a narrow step.
 
 The same code runs on NumPy's arrays and on a GPU's, so the answer does not depend on the device.
 """
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gemmrepro.judge.bounds import Bounds
-from gemmrepro.judge.by_replay import steps_taken, without_idle_steps
+from gemmrepro.judge.by_replay import steps_taken, swallowed_addend, without_idle_steps
+from gemmrepro.judge.groups import is_mostly_in_no_group
 from gemmrepro.judge.judgement import Basis, Judgement, Reason, Verdict, reason
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.quiet import STRIP, is_quiet
 from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.survey import WINDOW_OUTPUTS, Survey, survey
 from gemmrepro.judge.tally import Tally
-from gemmrepro.judge.thresholds import ENOUGH
+from gemmrepro.judge.telling import tells_from
 from gemmrepro.judge.wording import worded
 from gemmrepro.operation.complex import is_complex
 from gemmrepro.operation.device import is_piece_on_device, piece_on_host
@@ -32,6 +32,7 @@ from gemmrepro.operation.groups import split_groups
 from gemmrepro.operation.operands import SIDES, Operands
 from gemmrepro.operation.product import Product, Region, require_output_shape
 from gemmrepro.operation.pytorch import unobserved
+from gemmrepro.simulation.replay import first_miss
 from gemmrepro.simulation.search.usual import usual_fit
 from gemmrepro.simulation.search.witnesses import EFFORT, LONGEST_SEARCHED, Search
 from gemmrepro.simulation.steps import NARROW_STEPS, Narrow, covered_by
@@ -39,6 +40,7 @@ from gemmrepro.simulation.steps import NARROW_STEPS, Narrow, covered_by
 # Kernels with any other step are rare, or loud enough to hide a fault, so the judge looks at them.
 _USUAL_STEPS = {"tf32", "fp8-accumulator", "dequantised", "partials", "bias"}
 _EFFORT = EFFORT // 8
+_MOST_REPLAYED = 2**32  # terms that are replayed whole, which takes one core most of a second
 # Elements in a corner of the window: enough to rule out most outputs that are not quiet, and most wrong plans.
 _GLANCE, _SIFTED = 2**8, 2**12
 
@@ -110,6 +112,8 @@ class Screening:
         return Product.of(self.operands, self.out)
 
     def _passed_groups(self) -> Passed | None:
+        if is_mostly_in_no_group(self.operands, self.out):
+            return None
         parts = []
         for group in self._groups:
             part = group.passed(None)
@@ -129,24 +133,19 @@ class Screening:
             return Passed((), "bound", reason("empty"))
         if is_integer(self.out.dtype) and not _is_exact_in_fp64(product):
             return None
-        quiet = Passed((), "bound", reason("within-bound", accumulator=product.accumulator))
-
-        # If the whole output is quiet then so is its window, wherever that lies. This spares a GPU the survey's many
-        # small steps. On a CPU the survey of a large output costs less than this test does.
-        tries_whole = is_piece_on_device(product) or math.prod(product.shape) <= WINDOW_OUTPUTS
-        if tries_whole and is_quiet(product):
-            return quiet
+        # On a CPU a glance costs little, and spares the whole test to most outputs that would fail it.
+        may_be_quiet = (
+            is_piece_on_device(product) or self.out.size <= WINDOW_OUTPUTS or is_quiet(product.corner(_GLANCE))
+        )
+        if may_be_quiet and is_quiet(product):
+            return Passed((), "bound", reason("within-bound", accumulator=product.accumulator))
 
         self.survey = surveyed = survey(self.operands, self.out)
-        window = product.take(Region(*surveyed.lines))  # where the tensors lie
-        was_tried = tries_whole and surveyed.is_whole
-        if not was_tried and is_quiet(window.corner(_GLANCE)) and is_quiet(window):
-            return quiet
         if surveyed.errors.misrounded == 0:
             return Passed((), "bound", reason("exact"))
         if is_integer(self.out.dtype) or surveyed.errors.non_finite or product.k > LONGEST_SEARCHED:
             return None
-        return _by_usual_plan(window)
+        return _by_usual_plan(product, product.take(Region(*surveyed.lines)))
 
 
 def _is_exact_in_fp64(product: Product) -> bool:
@@ -155,11 +154,10 @@ def _is_exact_in_fp64(product: Product) -> bool:
     return product.is_integral and has_small_inputs and not product.has_epilogue
 
 
-def _by_usual_plan(window: Product) -> Passed | None:
+def _by_usual_plan(product: Product, window: Product) -> Passed | None:
     """Plans are sifted on a corner of the window, and one that is left must give all of it."""
-    corner = Residual(window.corner(_SIFTED))
-    misrounded = np.asarray(corner.misrounded)
-    search = Search(window, piece_on_host(corner.piece), 2 * misrounded, _EFFORT)
+    corner = Residual(piece_on_host(window.corner(_SIFTED)))
+    search = Search(window, corner.piece, 2 * corner.misrounded, _EFFORT)
     fit = usual_fit(search) if search.confirms_all else None
     if fit is None:
         return None
@@ -168,14 +166,11 @@ def _by_usual_plan(window: Product) -> Passed | None:
         window.has_fp32_inputs and Bounds(corner).on_tensor_cores and Bounds(Residual(window)).on_tensor_cores
     )
     steps = steps_taken(plan, window, inputs_fit_tf32)
-    if steps and not (_USUAL_STEPS.issuperset(steps) and _is_convincing(search.piece, misrounded)):
+    if steps and not (_USUAL_STEPS.issuperset(steps) and tells_from(corner, corner.rounded)):
         return None
-    return Passed(tuple(steps), "replay", reason("window-replayed", plan=str(plan), elements=math.prod(window.shape)))
-
-
-def _is_convincing(piece: Product, misrounded: Array) -> bool:
-    """With few distinct misrounded elements a narrow plan could fit by luck. A few dozen are enough to look at."""
-    places = np.flatnonzero(misrounded)
-    some = places[:: max(len(places) // (2 * ENOUGH), 1)]
-    elements = Residual(piece.elements(np.unravel_index(some, misrounded.shape)))
-    return bool(elements.distinct.sum() >= ENOUGH)
+    if swallowed_addend(corner, plan):
+        return None
+    # At full precision any fault would be among the worst elements. Under a narrow step's noise it may be anywhere.
+    if steps and window.shape != product.shape and first_miss(product, plan, _MOST_REPLAYED):
+        return None
+    return Passed(tuple(steps), "replay", reason("window-replayed", plan=str(plan), steps=steps, format=plan.out))

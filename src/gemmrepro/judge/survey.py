@@ -65,6 +65,28 @@ class Survey:
         """The same survey, for a copy of its tensors on another device."""
         return replace(self, operands=operands, product=Product.of(operands, out))
 
+    def at(self, lines: Lines) -> "Survey":
+        """The same survey, with these lines as its window."""
+        return replace(self, piece=piece_on_host(self.product.take(Region(*lines))), lines=lines, whole=None)
+
+    def toward(self, is_wrong: Callable[[Residual], Array]) -> "Survey":
+        """The same survey, with a window on the lines that have most such elements."""
+        counts, fullest = [np.zeros(extent) for extent in self.product.shape], _Peak()
+        for region in self.product.tiles():
+            wrong = is_wrong(Residual(self.product.take(region)))
+            fullest = fullest.raised_by(wrong * wrong.sum(1, keepdims=True) * wrong.sum(2, keepdims=True), region)
+            for lines, span, others in zip(counts, region, OTHER_AXES, strict=True):
+                lines[span] += wrong.sum(others)
+        return self.at(_window_lines(self.product, counts, [fullest]))
+
+    def lines_of(self, region: Region) -> Lines:
+        batches, rows, columns = map(np.arange, self.product.shape)
+        return batches[region.batches], rows[region.rows], columns[region.columns]
+
+    def as_masks(self, lines: Lines) -> Lines:
+        batches, rows, columns = map(np.isin, map(np.arange, self.product.shape), lines)
+        return batches, rows, columns
+
     def locate(self, is_wrong: Callable[[Residual], Array], above: float = -1) -> tuple[int, Lines]:
         """How many elements are wrong, and which batches, rows and columns have one, in tiles with a share `above`."""
         count, hit = 0, [np.zeros(extent, bool) for extent in self.product.shape]
@@ -92,10 +114,9 @@ def survey(operands: Operands, out: Array) -> Survey:
     # glibc gives each tile's arrays back to the system, at great cost, until it has once freed a larger block.
     np.empty(2**24, np.uint8)
     measures = _measure(product)
-    needed = zip(measures.worst_element.place, measures.largest_element.place, strict=True)
-    batches, rows, columns = map(_choose, measures.worst, needed, shape, (1, TILE, TILE))
-    window = piece_on_host(product.take(Region(batches, rows, columns)))
-    return Survey(operands, product, Tally.total(measures.tallies), window, (batches, rows, columns), measures.worst)
+    lines = _window_lines(product, measures.worst, [measures.worst_element, measures.largest_element])
+    window = piece_on_host(product.take(Region(*lines)))
+    return Survey(operands, product, Tally.total(measures.tallies), window, lines, measures.worst)
 
 
 class _Peak(NamedTuple):
@@ -153,7 +174,7 @@ def _bound_by_result(residual: Residual) -> Array:
     """This and the next are below the true bound. They cost at most a sixteenth of a product, and it costs three."""
     if residual.piece.activation:  # the sum may be far smaller or larger than what comes out
         return np.zeros((1, 1, 1))
-    return _sum_error(residual.piece) * np.abs(residual.exact)
+    return _sum_error(residual.piece) * np.abs(finite_part(residual.exact))
 
 
 def _bound_by_first_terms(residual: Residual) -> Array:
@@ -182,6 +203,12 @@ def _window_shape(product: Product) -> tuple[int, int, int]:
     columns = min(n, lines, WINDOW_OUTPUTS // max(rows, 1))
     group = min(WINDOW_OUTPUTS // max(rows * columns, 1), lines // max(rows, columns, 1))
     return min(batches, max(group, 1)), rows, columns
+
+
+def _window_lines(product: Product, worst: Sequence[Array], needed: list[_Peak]) -> Lines:
+    places = zip(*(peak.place for peak in needed), strict=True)
+    batches, rows, columns = map(_choose, worst, places, _window_shape(product), (1, TILE, TILE))
+    return batches, rows, columns
 
 
 def _choose(worst: Array, needed: tuple[int, ...], count: int, group: int) -> Array:

@@ -10,7 +10,13 @@ import math
 # How much louder than a simulated kernel an output may be and still pass as its kind. Noise grows with the root of
 # the number of roundings, and neighbouring simulations differ by a factor of 2 in that number, so by 1.41 in noise.
 LOUDER = 1.5
-# The same for full precision. One chain along K is the loudest order, and every architecture's chain is simulated.
+# The same for the loudest usual kernel, beyond which nothing passes unasked. No rung above it has to be reached, so
+# this is only the room for the luck of one simulation, and for atomics that land in another order.
+LOUDER_THAN_USUAL = 1.25
+# The share of the elements that partial sums must misround for their noise to excuse anything unasked. Three slices
+# with atomics were measured to misround 23% on data of one sign. Below that, any small fault looks the same.
+LEAST_MISROUNDED = 1 / 5
+# `LOUDER` for full precision. One chain along K is the loudest order, and every architecture's chain is simulated.
 # The rest is room for orders and hardware that we do not know.
 LOUDER_AT_FULL_PRECISION = 2.0
 # Beyond this many times the loudest legal kernel, however rare, the error is a defect.
@@ -28,6 +34,9 @@ QUIETER = 2.0
 MISSED = 1 / 3
 # In standard errors: a gain, an offset or a difference between lines that chance does not give (2e-9).
 STRUCTURE = 6.0
+# In standard errors: a row, a column or a tile that is worth judging on its own. That accuses nothing by itself, so
+# the threshold only has to spare most healthy outputs the work (6e-7 for each part).
+UNLIKE_THE_REST = 5.0
 
 # ---- Does the error follow a pattern? (evidence.py, roundings.py, diagnosis/)
 
@@ -93,3 +102,10 @@ CUT_OF_TERMS = 1 / 5
 RARE = 1 / 32
 # Misroundings that a plan must predict, in bands where it gives every element, before its misses count as evidence.
 ESTABLISHED = 32
+# What the sums that tell plans apart must carry, in bits, for a plan to be evidence. A search tries up to 2^14 plans,
+# so one of them then fits by luck in one output of a thousand. Sixteen errors of one ulp carry as much.
+TELLING_BITS = 24
+# A plan nearly replays an output, and a fault nearly gives it, if it misses this share of what plain rounding misses.
+NEARLY_ALL_MISSED = 1 / 8
+# Groups must hold this share of the output for it to pass. Padding is usual, but no pass rests on the smaller part.
+LEAST_IN_GROUPS = 1 / 2

@@ -15,9 +15,9 @@ from functools import partial
 
 import numpy as np
 
-from gemmrepro.judge.bounds import Bounds
 from gemmrepro.judge.by_replay import try_plans
 from gemmrepro.judge.by_size import weigh
+from gemmrepro.judge.closer_look import look_closer
 from gemmrepro.judge.complex import judge_complex
 from gemmrepro.judge.diagnosis import places
 from gemmrepro.judge.exact import exact_piece
@@ -27,6 +27,7 @@ from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.integers import weigh_integers
 from gemmrepro.judge.judgement import Element, Errors, Judgement, Tolerance, reason
 from gemmrepro.judge.passing import held_to
+from gemmrepro.judge.rounded_inputs import fault_under_tf32
 from gemmrepro.judge.survey import Survey, survey
 from gemmrepro.judge.tolerance import tolerance
 from gemmrepro.judge.wording import worded
@@ -88,13 +89,15 @@ def _judge_any(
         return _judge_integers(surveyed, search)
     if surveyed.errors.misrounded == 0 and not search:
         return _report(surveyed, Finding("rounding", "bound", [reason("exact")]), None, None)
-    return _judge_floats(Inspection(surveyed, Bounds(surveyed.window), allow), search, hints, made_by)
+    return _judge_floats(Inspection.of(surveyed, allow), search, hints, made_by)
 
 
 def _judge_floats(seen: Inspection, search: bool, hints: Sequence[str], made_by: str) -> Judgement:
     finding = weigh(seen)
     if search:
         finding = try_plans(seen, finding, hints, parse(made_by) if made_by else None)
+    if finding.basis != "replay" and finding.is_excused:
+        finding = replace(fault_under_tf32(seen) or look_closer(seen, finding), coverage=finding.coverage)
     window = seen.window
     if window.k == 1 and window.piece.has_epilogue:
         finding = _with_early_rounding(finding)
@@ -130,7 +133,7 @@ def _element(surveyed: Survey, badness: Array, allowed: Array) -> Element:
 
 
 def _report(surveyed: Survey, finding: Finding, element: Element | None, to_paste: Tolerance | None) -> Judgement:
-    reasons, where = finding.reasons, {"k": finding.k} if finding.k else {}
+    reasons, where = finding.reasons, ({"k": finding.k} if finding.k else {}) | finding.where
     if finding.is_wrong:
         count, hit = surveyed.locate(finding.is_wrong, finding.above)
         reasons = [*reasons, places.describe(count, hit)] if count else reasons

@@ -32,7 +32,7 @@ _STEPS = {
     "stochastic": "rounds the result up or down at random",
     "subnormals": "flushes subnormal numbers to zero",
     "scalars": "rounds alpha or beta to {format}",
-    "cast-inputs": "casts its inputs to 16 bits",
+    "cast-inputs": "casts its inputs to a narrower format",
     "quantised-inputs": "quantises its inputs to 8 bits",
 }
 _ROUNDINGS = {
@@ -55,6 +55,8 @@ _MISREADINGS = {
     "first-only": "The first entry of {name} was used in place of all the others along {along}.",
     "shifted": "The entries of {name} are shifted by one along {along}: entry i{step:+d} was used in place of entry i.",
     "stale": "The last block along k, number {block}, was given the {name} of the block before it.",
+    "coarser": "Each run of {span} k was given the {name} of its first {block}, so every k with "
+    "k % {span} >= {block} is wrongly scaled.",
     "transposed": "The kernel read {name} in the wrong layout, with its two axes' strides exchanged.",
     "padded": "The kernel read {name} in the wrong layout, as if its blocks along k were padded to a multiple of 4.",
     "swizzled": "The kernel read {name} in the wrong layout, as if it were swizzled into tiles of 128 x 4.",
@@ -175,9 +177,9 @@ def _addend(name: str, factor: float) -> str:
     return f"{subject} is {_multiplied(factor)}."
 
 
-def _replayed(steps: Sequence[str], format: str) -> str:
+def _replayed(steps: Sequence[str], format: str, extent: str = "in every bit") -> str:
     kernel = kernel_that([steps], format) if steps else "a kernel that works at full precision"
-    return f"The output matches, in every bit, a CPU replay of {kernel}."
+    return f"The output matches, {extent}, a CPU replay of {kernel}."
 
 
 def _each_line(axes: Sequence[str]) -> str:
@@ -195,6 +197,14 @@ def _in_group(group: int, axis: str, start: int, others: int) -> str:
         f"The error is in group {group}{also}. "
         f"The places that follow are counted from the start of group {group}, which is {_SINGULAR[axis]} {start}."
     )
+
+
+def _empty_groups(groups: Ranges) -> str:
+    is_one = len(groups) == 1 and groups[0][0] == groups[0][1]
+    subject = (
+        f"Group {groups[0][0]} is empty, so its" if is_one else f"Groups {spell_ranges(groups)} are empty, so their"
+    )
+    return f"{subject} output should be zero, apart from any bias or C. It is not, as if it was never written."
 
 
 def _in_no_group(axis: str, first: int, last: int) -> str:
@@ -217,10 +227,10 @@ _SENTENCES: dict[str, str | Callable[..., str]] = {
     "follows-rounding": lambda inputs: f"The inputs {_ROUNDINGS.get(inputs, f'were split as in {inputs}')}.",
     "inside-bound": "Even so, no element errs by more than the worst case for sums in {accumulator}.",
     "replayed": _replayed,
-    "window-replayed": (
-        "A CPU replay gives every bit of {elements} elements, which include the worst ones. Its plan is '{plan}'."
+    "window-replayed": lambda steps, format, plan: _replayed(steps, format, "in every bit that was tried"),
+    "order-not-shown": (
+        "Too few sums tell one order of adding from another here, so the output does not show how the kernel added."
     ),
-    "few-values": "The output has too few distinct values to prove that step, so another may have given the same bits.",
     "integers-exact": lambda converted: (
         "Every element is the exact value, converted to an integer." if converted else "Every element is exact."
     ),
@@ -231,13 +241,27 @@ _SENTENCES: dict[str, str | Callable[..., str]] = {
     # Outputs that cannot be decided.
     "unlike-legal": lambda difference: _DIFFERENCES[difference],
     "rare-kernel": lambda explanations, format: (
-        f"The error is like that of {kernel_that(explanations, format)}. Few correct kernels err so much, and a fault "
-        "could too. If the kernel is meant to take that step, allow it."
+        f"The error is like that of {kernel_that(explanations, format)}. But usual kernels do not err so, and a fault "
+        f"could. If you know that the kernel does that, allow {' and '.join(explanations[0])}."
+    ),
+    "few-values": (
+        "The error is larger than a correct kernel's usually is. Some unusual order of narrow sums gives these values, "
+        "but they are so few that one would give almost any."
+    ),
+    "swallowed": lambda name: (
+        f"{'C' if name == 'c' else 'The bias'} changes no element then, so the output is also that of a kernel that "
+        "leaves it out."
+    ),
+    "other-data": "Running the kernel on data whose sums all differ would tell.",
+    "misses-lean": "Some elements are steadily larger or smaller than the arithmetic of the rest would make them.",
+    "mostly-in-no-group": (
+        "The groups hold only {held} of the {extent} {axis}, so most of the output was not judged. If the rest is "
+        "padding, leave it out of the tensors. Otherwise correct group_ends."
     ),
     "suspected": "The error fits the fault that is named next, but it is so small that lower precision could make it.",
     "probe": "Running the kernel on small integers would tell, because nothing can round there.",
     # Faults with no known cause.
-    "too-large": "The error is far larger than any correct kernel makes, and it matches no known cause.",
+    "too-large": "The error is far larger than any correct kernel makes.",
     "keeps-to-lines": "The errors keep to a few rows or columns inside a tile, as rounding errors do not.",
     "lone-errors": "A few elements are several roundings off, although their neighbours show no loss of precision.",
     "integers-differ": "The output differs from the exact product, although integer sums are exact in any order.",
@@ -276,6 +300,7 @@ _SENTENCES: dict[str, str | Callable[..., str]] = {
         f"Values are in the wrong place: {_SINGULAR[axis]} {line} holds those of {_SINGULAR[axis]} {source}."
     ),
     "conjugated": lambda names: f"The output is the product with {' and '.join(names)} conjugated.",
+    "empty-groups": _empty_groups,
     "group-boundary": "The kernel ended group {group} at {used}, but group_ends says {given}.",
     # What is added to a cause.
     "terms-replaced": "That explains only a part of the error, so other values may have been added in their place.",
@@ -285,8 +310,10 @@ _SENTENCES: dict[str, str | Callable[..., str]] = {
         "just those for which it would then read past the end of {name}."
     ),
     "place": _place,
+    "in-part": lambda places: f"That shows in {' and '.join(_lines(**place) for place in places)}.",
+    "apart-from-rounding": lambda inputs: f"That is apart from the inputs, which {_ROUNDINGS[inputs]}.",
     "throughout": "The error shows throughout the output.",
-    "rest-replays": "A CPU replay gives the rest of the output, with the plan '{plan}'.",
+    "rest-replays": "A CPU replay gives the rest of the output.",
     "complex-part": lambda imaginary: f"The element that is shown is the {'imaginary' if imaginary else 'real'} part.",
     "in-group": _in_group,
     # What was left out.
@@ -296,7 +323,7 @@ _SENTENCES: dict[str, str | Callable[..., str]] = {
     ),
     "not-searched": "Every element was judged, but no plan was looked for, since K is above {longest}.",
     "partly-replayed": (
-        "Every element was judged, but only {elements} were replayed, since the product has more than {most:.1e} "
-        "terms. The plan '{plan}' gives every bit of those."
+        "Every element was judged, but only some of each row, column and tile were replayed, since the product has "
+        "more than {most:.1e} terms. The plan '{plan}' gives every bit of those."
     ),
 }

@@ -49,12 +49,12 @@ def split_pieces(values: Array, form: SplitForm) -> list[Array]:
     pieces = []
     rest = values
     for rounding in form.roundings:
-        piece = _cut_to_bf16(rest) if rounding == "bf16-cut" else round_inputs(rest, rounding)
+        piece = cut_to_bf16(rest) if rounding == "bf16-cut" else round_inputs(rest, rounding)
         pieces.append(piece)
         rest = np.where(np.isfinite(piece), rest - piece, 0)
     return pieces
 
 
-def _cut_to_bf16(values: Array) -> Array:
+def cut_to_bf16(values: Array) -> Array:
     upper_half: Array = values.view(np.uint32) & np.uint32(0xFFFF0000)
     return np.where(np.isnan(values), values, upper_half.view(np.float32))

@@ -1,5 +1,6 @@
 """Compute a product as a plan would, bit for bit."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,6 +13,7 @@ from gemmrepro.errors import InputError
 from gemmrepro.machine import cores
 from gemmrepro.operation.complex import is_complex
 from gemmrepro.operation.device import piece_on_host
+from gemmrepro.operation.floats import bits_differ
 from gemmrepro.operation.formats import FORMATS, Array
 from gemmrepro.operation.groups import output_shape, split_groups
 from gemmrepro.operation.operands import Operands
@@ -26,6 +28,7 @@ from gemmrepro.simulation.plan import Plan, parse
 # Each thread holds one tile, so this also bounds the memory.
 THREADS = min(cores(), 8)
 TILE_OUTPUTS = 2**17
+_NET = 16
 
 
 def replay(operands: Operands, plan: str | Plan) -> Array:
@@ -60,6 +63,33 @@ def replay_tiles(product: Product, plan: Plan) -> Iterator[tuple[Region, Array]]
         while regions := list(islice(tiles, THREADS)):
             results = pool.map(lambda region: replay_piece(product.take(region), plan), regions)
             yield from zip(regions, results, strict=True)
+
+
+def first_miss(product: Product, plan: Plan, most_terms: int) -> tuple[Product, Array] | None:
+    """A piece of the output that the plan does not give, and the elements that it gets wrong there.
+
+    A product of more than `most_terms` is replayed on a net of elements that meets every row, column and tile.
+    """
+    is_small = math.prod(product.shape) * product.k <= most_terms
+    for part in [product] if is_small else map(product.take, _net(product)):
+        for region, values in replay_tiles(part, plan):
+            piece = part.take(region)
+            wrong = bits_differ(values, np.asarray(piece.tensors["out"]))
+            if wrong.any():
+                return piece, wrong
+    return None
+
+
+def _net(product: Product) -> Iterator[Region]:
+    """One element in each row of every 16 x 16 tile, in the column whose number is the row's with its bits reversed.
+
+    So any aligned block of 16 elements holds one, whatever its shape (a Hammersley set).
+    """
+    _, m, n = product.shape
+    row_step, column_step = min(m, _NET), min(n, _NET)
+    for row in range(_NET):
+        column = int(f"{row:04b}"[::-1], 2)
+        yield Region(slice(None), slice(row % row_step, m, row_step), slice(column % column_step, n, column_step))
 
 
 def replay_piece(piece: Product, plan: Plan, threads: int = 1) -> Array:

@@ -1,6 +1,7 @@
 """The narrow steps: what a kernel may do at less than full precision, and what permission for one covers."""
 
 from collections.abc import Collection, Iterable
+from itertools import product
 from typing import Literal, get_args
 
 from gemmrepro.errors import InputError
@@ -38,6 +39,16 @@ _COVERS: dict[str, tuple[Narrow, ...]] = {
 
 def covered_by(allowed: Collection[str]) -> set[str]:
     return {*allowed, *(step for name in allowed for step in _COVERS.get(name, ()))}
+
+
+def joint_explanations(of_parts: Iterable[list[list[Narrow]]]) -> list[list[Narrow]]:
+    """The smallest sets of steps that account for several parts of an output, from those that account for each."""
+    sets: set[frozenset[Narrow]] = {frozenset()}
+    for explanations in of_parts:
+        sets = {steps.union(more) for steps, more in product(sets, explanations)}
+        sets = {steps for steps in sets if not any(other < steps for other in sets)}
+    places = sorted(sorted(map(NARROW_STEPS.index, steps)) for steps in sets if steps)
+    return [[NARROW_STEPS[place] for place in each] for each in places]
 
 
 def read_allow(allow: str | Iterable[str]) -> list[Narrow]:

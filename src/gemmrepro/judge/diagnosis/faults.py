@@ -51,7 +51,8 @@ def name_fault(inquiry: Inquiry, wrong: Array, otherwise: Reason) -> Finding:
     if wrong.any():
         found = _by_signature(inquiry, wrong) or _by_fit(inquiry, wrong) or _by_part(inquiry)
     found = found or _defect(inquiry, otherwise)
-    if found.reasons[0].code != "misread" and (past_the_end := meets_end_of_scales(inquiry.seen.survey, wrong)):
+    has_no_cause = found.reasons[0].code in (otherwise.code, "not-finite", "zeros")
+    if has_no_cause and (past_the_end := meets_end_of_scales(inquiry.seen.survey, wrong)):
         return replace(found, reasons=[*found.reasons, past_the_end])
     return found
 
@@ -66,7 +67,7 @@ def _by_signature(inquiry: Inquiry, wrong: Array) -> Finding | None:
             evidence = inquiry.evidence_on(places.hull(wrong | inquiry.marked))
             padded = (each for each in inquiry.misreadings if each.reason.fields.get("how") == "padded")
             fitting = (each.reason for each in padded if evidence.left_over(each.change) <= NOTHING_LEFT_OVER)
-            return _defect(inquiry, next(fitting, why))
+            return _defect(inquiry, next(fitting, why) if why.code == "zeros" else why)
     return None
 
 

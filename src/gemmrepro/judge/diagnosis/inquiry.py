@@ -11,9 +11,11 @@ from gemmrepro.judge.diagnosis.misreadings import misreadings
 from gemmrepro.judge.evidence import Evidence
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import Reason
+from gemmrepro.judge.ladders import every_kernel
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.residual import Residual
-from gemmrepro.judge.thresholds import LEAST_FAULT
+from gemmrepro.judge.thresholds import ENOUGH, LEAST_FAULT, MIMICKED, NEARLY_ALL_MISSED
+from gemmrepro.operation.floats import differ
 from gemmrepro.operation.formats import Array
 
 _MOST_RANGES = 16
@@ -54,13 +56,47 @@ class Inquiry:
         """After `proof`: a change that the error follows, and that of no simulated kernel does."""
         return next((each.reason for found, each in self.unproven if found == Support.SUSPECTED), None)
 
+    def giving_the_bits(self, unrounded: Array) -> Reason | None:
+        """A fault that turns these healthy values into nearly every bit of the output, as no legal kernel does.
+
+        It may be far smaller than an ulp. It then shows only in which way the elements near a boundary were rounded.
+        """
+        window, sample, evidence = self.seen.window, self.seen.sample, self.regions()[0]
+        if np.count_nonzero(differ(window.stored(unrounded), window.out) & window.distinct) < ENOUGH / 2:
+            return None
+        lost = (terms.hypothesis(evidence, each) for each in terms.tails(window.k) + self.likely_terms(evidence))
+        faults = [each for each in (*lost, *self.simple_faults(evidence)) if not each.is_fitted]
+        misses = [window.count_misses(unrounded + each.change, window.out) for each in faults]
+        if not faults or min(misses) > NEARLY_ALL_MISSED * window.count_misses(unrounded, window.out):
+            return None
+        fault = faults[int(np.argmin(misses))]
+
+        def misses_in_sample(values: Array) -> int:
+            return sample.residual.count_misses(values, sample.residual.out)
+
+        # A bias that is added after rounding, for one, can be swallowed whole. Then the bits do not tell the two apart.
+        own = misses_in_sample(sample.of(unrounded + fault.change))
+        legal = (sample.residual.exact + each.error for each in every_kernel(self.seen.kernels.rare))
+        return None if any(misses_in_sample(values) <= own for values in legal) else fault.reason
+
     def keeps_to_lines(self) -> bool:
         """Whether the place of the marks is a proof by itself."""
         window, bounds = self.seen.window, self.seen.bounds
         beyond_one_rounding = np.abs(window.out - self.healthy) > bounds.expected + 2 * bounds.grain
         if not np.any(self.marked & beyond_one_rounding):
             return False
-        return places.cuts_through_tiles(self.marked, bounds.sensitive, self.seen.survey)
+        cuts_through_tiles = places.cuts_through_tiles(self.marked, bounds.sensitive, self.seen.survey)
+        return cuts_through_tiles and not (self.is_noisy and self._are_marks_mimicked())
+
+    def _are_marks_mimicked(self) -> bool:
+        """Whether a legal kernel's noise gathers in the same elements, as it can on smooth data."""
+        sample = self.seen.sample
+        marked = sample.of(self.marked) & sample.residual.finite
+
+        def size(error: Array) -> float:
+            return float(np.linalg.norm((error / sample.bounds.size)[marked]))
+
+        return any(size(kernel.error) > MIMICKED * size(sample.residual.error) for kernel in self.seen.as_quiet)
 
     def regions(self) -> list[Evidence]:
         """The whole window, and then the marks' own rows and columns if those are few."""

@@ -13,6 +13,7 @@ from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import Reason, reason
 from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.survey import OTHER_AXES, Survey
+from gemmrepro.judge.thresholds import LEFT_OVER
 from gemmrepro.operation.activations import ACTIVATIONS
 from gemmrepro.operation.blocks import block_of
 from gemmrepro.operation.floats import widen
@@ -80,8 +81,11 @@ def meets_end_of_scales(survey: Survey, wrong: Array) -> Reason | None:
 def _hypothesis(why: Reason, piece: Product, window: Residual) -> Hypothesis:
     change = quick_exact(piece) - window.exact
     unknown = np.isnan(change) & window.finite
-    # Elements that met unknown values may hold anything, if enough others are there to test the misreading.
-    if 0 < unknown.sum() <= 2 * np.count_nonzero(np.abs(change) > window.slack):
+    # Elements that met unknown values may hold anything, if enough others are there to test the misreading, and do.
+    tested = np.abs(change) > window.slack
+    left_over = np.maximum(np.abs(window.error - change) - window.slack, 0)[tested].sum()
+    is_borne_out = left_over <= LEFT_OVER * np.abs(change[tested]).sum()
+    if 0 < unknown.sum() <= 2 * tested.sum() and is_borne_out:
         return Hypothesis(why, np.where(unknown, window.error, np.nan_to_num(change)), only_names=True)
     # Half of a bias added by row is a bias left out, which rounding can mimic.
     return Hypothesis(why, np.nan_to_num(change), only_names=why.code == "bias-by-row")
@@ -95,9 +99,25 @@ def _candidates(operands: Operands) -> Iterator[Misreading]:
             if (tensor := getattr(operands, name)) is not None:
                 for how, values in _companion_readings(name, np.atleast_2d(widen(tensor)), side):
                     yield reason("misread", name=name, **how), {name: values}
+        yield from _coarser_blocks(operands, side)
     if operands.bias is not None and operands.bias.shape[-1:] == operands.b.shape[-1:] == (operands.bias.size,):
         by_row = np.resize(operands.bias, operands.a.shape[-2])[:, None]
         yield reason("bias-by-row"), {"bias": by_row}
+
+
+def _coarser_blocks(operands: Operands, side: Side) -> Iterator[Misreading]:
+    """A kernel that takes several blocks along k at a time may load only the first one's scales and zero points."""
+    axis, block = K_AXIS[side], block_of(operands, side)[K_AXIS[side]]
+    given = {name: getattr(operands, name) for name in companions(side)}
+    per_block = {name: x for name, x in given.items() if x is not None and x.ndim >= 2 and x.shape[axis] > 1}
+    if not per_block:
+        return
+    blocks = min(x.shape[axis] for x in per_block.values())
+    for together in (2**bits for bits in range(1, (blocks - 1).bit_length() + 1)):
+        read = {
+            name: np.take(x, np.arange(x.shape[axis]) // together * together, axis) for name, x in per_block.items()
+        }
+        yield reason("misread", name=" and ".join(read), how="coarser", block=block, span=block * together), read
 
 
 def _other_activations(window: Residual) -> Iterator[Hypothesis]:

@@ -55,6 +55,12 @@ def describe(count: int, hit: Lines) -> Reason:
     return reason("place", count=count, size=math.prod(map(len, hit)), places=places)
 
 
+def describe_part(hit: Lines) -> Reason:
+    """A part that was judged on its own."""
+    parts = [{"axis": axis, "ranges": ranges(lines)} for axis, lines in zip(AXES, hit, strict=True) if not lines.all()]
+    return reason("in-part", places=parts)
+
+
 def _place(axis: str, hit: Array) -> dict[str, Any] | None:
     """The shortest true description of some lines: their ranges, their period, or else their number."""
     spans = ranges(hit) if hit.any() else []

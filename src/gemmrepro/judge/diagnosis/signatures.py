@@ -16,7 +16,7 @@ _EQUAL = 0.01  # values within this share of each other are one value
 def not_finite(window: Residual, wrong: Array) -> Reason | None:
     if np.mean(window.finite[wrong]) > 1 / 2:
         return None
-    if not np.isfinite(window.exact[wrong]).any():
+    if np.mean(np.isfinite(window.exact[wrong])) < 1 / 2:
         return reason("special-value-lost")
     a, b = (np.abs(x) > limits("fp16").largest for x in window.terms[:2])
     meets_large_input = a.any(-1, keepdims=True) | b.any(-2, keepdims=True)

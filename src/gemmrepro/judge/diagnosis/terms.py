@@ -16,6 +16,7 @@ from gemmrepro.operation.formats import Array
 # What is added to the terms' factor of 1 when they are missing, added twice, and negated.
 LOST, REPEATED, NEGATED = -1.0, 1.0, -2.0
 _VECTOR = 8  # k that one load holds
+_WIDTHS = (2, 4, _VECTOR, 16, 32, 64, 128)
 _PERIODS = (*range(2, 65), *range(72, 1025, 8))
 _LEAST_REPEATS = 3
 # A fitted factor is taken for a round one if it is within this many standard errors of it, or else within this much.
@@ -65,6 +66,12 @@ def proposals(evidence: Evidence) -> list[SomeTerms]:
     if best and best[0].factor == LOST and not best[0].period and best[0].chosen[-_VECTOR:].any():
         best.append(SomeTerms(_mask(k, int(np.argmax(best[0].chosen)) // _VECTOR * _VECTOR, k), LOST))
     return [terms for terms in best if not terms.chosen.all()]
+
+
+def tails(k: int) -> list[SomeTerms]:
+    """The ends of K that kernels lose: the last term, or the last vector or tile, be it whole or not."""
+    counts = {1, *(count for width in _WIDTHS for count in (width, k % width))}
+    return [SomeTerms(_mask(k, k - count, k), LOST) for count in sorted(counts) if 0 < count < k]
 
 
 def elsewhere(terms: SomeTerms) -> SomeTerms:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmrepro.operation.floats import limits, widen
+from gemmrepro.operation.floats import widen
 from gemmrepro.operation.operands import SIDES
 from gemmrepro.operation.product import Product
 from gemmrepro.simulation.architectures import ARCHITECTURES, FP32_FRACTION, Method, Step
@@ -138,24 +138,12 @@ def _tensor_cores(piece: Product, hints: Hints, fed: Fields) -> list[Arithmetic]
                 step = step_of(piece, plan)
                 is_measured = not scales and fed_format(piece, plan, "a") in ARCHITECTURES[name].measured
                 modelled = not is_measured and name not in hints.architectures
-                # Losing whole inputs is no rounding, so it explains an output only on a GPU that is known to do it.
-                if modelled and step.flushes_inputs and not _is_spared_by_flushing(piece, fed):
+                if modelled and step.flushes_inputs and fed:  # it would flush what is fed, which nobody has looked at
                     continue
                 key = step, bool(scales)
                 if key not in found or (found[key].modelled and not modelled):
                     found[key] = Arithmetic(fields, 0, step, modelled)
     return list(found.values())
-
-
-def _is_spared_by_flushing(piece: Product, fed: Fields) -> bool:
-    """Whether the inputs are fed as they are stored, and none is subnormal."""
-    if fed or any(piece.format(side) not in HALF_FORMATS for side in SIDES):
-        return False
-    for side in SIDES:
-        sizes = np.abs(widen(piece.tensors[side], np.float32))
-        if ((sizes > 0) & (sizes < limits(piece.format(side)).tiny)).any():
-            return False
-    return True
 
 
 def _variants(piece: Product, first: Arithmetic) -> list[Arithmetic]:

@@ -8,7 +8,6 @@ element, and those that it gets wrong are the next witnesses.
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from gemmrepro.simulation import epilogue, kernel
 from gemmrepro.simulation.feeding import feed
 from gemmrepro.simulation.objections import objection
 from gemmrepro.simulation.plan import Plan
-from gemmrepro.simulation.replay import replay_piece, replay_tiles
+from gemmrepro.simulation.replay import first_miss, replay_piece
 from gemmrepro.simulation.search.effort import EFFORT as EFFORT
 from gemmrepro.simulation.search.effort import affordable, cost
 
@@ -35,7 +34,8 @@ _FEWEST_REFUTATIONS = 12
 _MOST_REFUTATIONS = 48
 # Fewer witnesses are drawn where they would have more terms than this in all, which bounds their memory.
 _MOST_WITNESS_TERMS = 2**23
-_LEADERS = 8
+# The plans of each family, and the families, that are looked at again once no plan has fitted.
+_LEADERS, _LEADING_FAMILIES = 8, 24
 
 
 class Fit(NamedTuple):
@@ -71,9 +71,10 @@ class Search:
 
     def nearest(self) -> Plan | None:
         """After a search that failed: of the candidates that came close, the one that gives most fresh witnesses."""
-        fresh = [self._draw(self.piece, self.preferred) for _ in range(8)]
+        # A plan that leans as the output does gives most misrounded elements, so half of these are any elements.
+        fresh = [self._draw(self.piece, self.preferred * (count % 2)) for count in range(8)]
         scores: dict[Plan, int] = {}
-        for _, plans in sorted(self.leaders, key=lambda entry: -entry[0])[:_LEADERS]:
+        for _, plans in sorted(self.leaders, key=lambda entry: -entry[0])[:_LEADING_FAMILIES]:
             scores.update(zip(plans, np.sum([_score(plans, each) for each in fresh], axis=0), strict=True))
         return max(scores, key=scores.__getitem__, default=None)
 
@@ -84,14 +85,11 @@ class Search:
         """Elements that the plan gets wrong, if there are any."""
         if plan == self.made_by:
             return None
-        product, piece = self.product, self.piece
-        tiles = replay_tiles(product, plan) if self.confirms_all and not self.is_whole else ()
-        rest = ((product.take(region), values) for region, values in tiles)
-        for part, values in chain([(piece, replay_piece(piece, plan))], rest):
-            wrong = bits_differ(values, np.asarray(part.tensors["out"]))
-            if wrong.any():
-                return self._draw(piece_on_host(part), wrong)
-        return None
+        wrong = bits_differ(replay_piece(self.piece, plan), self.piece.tensors["out"])
+        if wrong.any():
+            return self._draw(self.piece, wrong)
+        miss = None if self.is_whole else first_miss(self.product, plan, MOST_REPLAYED)
+        return miss and self._draw(piece_on_host(miss[0]), miss[1])
 
     def _fit(self, plans: list[Plan]) -> Fit | None:
         scores = _score(plans, self.witnesses[0])
