@@ -44,12 +44,12 @@ def fault_beside(plan: Plan, seen: Inspection) -> Finding | None:
 
 
 def _fault_throughout(inquiry: Inquiry, plan: Plan) -> Finding | None:
-    """A plan that comes far nearer than plain rounding does may be the kernel's, with a small fault in every element."""
+    """A plan that comes far nearer than plain rounding may be the kernel's, with a small fault in every element."""
     window = inquiry.seen.window
     if inquiry.marked.sum() > MISSED * window.misrounded.sum():
         return None
     fault = inquiry.giving_the_bits(widen(replay_unstored(window.piece, plan)))
-    return fault and Finding("inconclusive", "replay", [reason("suspected"), fault, reason("probe")])
+    return Finding("inconclusive", "replay", [reason("suspected"), fault, reason("probe")]) if fault else None
 
 
 def _fault_among(
