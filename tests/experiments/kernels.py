@@ -61,3 +61,14 @@ def hangs(a, b):
 
 def refuses(a, b):
     raise ValueError("<not today>")
+
+
+def quotes_a_secret(a, b):
+    if len(a) > 4:
+        raise KeyError(os.environ["DB_PASS"])
+    return healthy(a, b)
+
+
+def cuts_the_tail_of_silu(a, b, activation):
+    sums = a.astype("f8") @ b.astype("f8")
+    return np.where(sums < -6, 0, sums / (1 + np.exp(-sums))).astype(a.dtype)

@@ -57,6 +57,16 @@ def test_what_was_refused_or_not_run_is_no_pass():
     assert [(each.status, each.refused) for each in hunt.searches] == [("searched", 20), ("not-run", 0)]
 
 
+def test_an_exception_is_a_fault_unless_it_is_named_and_its_text_is_not_stored(monkeypatch):
+    monkeypatch.setenv("DB_PASS", "hunter2")
+    done, hunt = hunted(case("quotes_a_secret"), "--m", "1..8", "--n", 16, "--k", 16, "--calls", 80)
+    assert done.status == 1 and hunt.faults[0].rule.startswith("raises KeyError where M > 4 (")
+    assert not any(b"hunter2" in file.read_bytes() for file in Path("found").rglob("*.*"))
+    done, hunt = hunted("case.yaml", "--m", "1..8", "--n", 16, "--k", 16, "--calls", 80, "--refusal", "LookupError")
+    assert done.status == 0 and hunt.searches[0].refused > 0
+    assert "The largest sizes that were checked: m = 4, n = 16, k = 16." in done.out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

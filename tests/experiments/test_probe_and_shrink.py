@@ -48,6 +48,10 @@ def test_probes_tell_the_epilogue_from_the_sum():
     assert "not in the sum" in gemmrepro("probe", case("beta_twice", {"c": {}}, beta=0.5)).text
 
 
+def test_probes_do_not_clear_an_activation_that_is_cut_short():
+    assert gemmrepro("probe", case("cuts_the_tail_of_silu", activation="silu", dtype="fp16", k=200)).status == 1
+
+
 def test_not_run_is_not_passed():
     implementations = {"implementations": {"gpu": {"backend": "torch"}}}
     assert [gemmrepro(command, case("healthy", implementations)).status for command in ("probe", "shrink")] == [3, 3]

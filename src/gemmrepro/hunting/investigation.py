@@ -85,7 +85,7 @@ class Investigator:
         twin = self._operation.on_ordinary_data(undecided.call)
         others = [self._attempt(twin.with_next_data(step)) for step in range(1, _OTHER_DATA + 1)]
         also_undecided = self._trials.undecided[before:]
-        if len(also_undecided) > _OTHER_DATA / 2:
+        if len(also_undecided) == _OTHER_DATA:
             self.doubts.append(also_undecided[-1])
         elif self._trials.is_over and not any(others):
             self.doubts.append(undecided)

@@ -54,7 +54,7 @@ def memory_quantities(tensor: str) -> dict[str, Quantity]:
 class CallHistory:
     """What came before each call. That matters to a kernel that keeps state, such as a workspace for each shape."""
 
-    SAME_SHAPE = "earlier shape"  # the name of the quantity that is about all axes
+    AFTER_THE_SAME_SHAPE = "last shape"  # the name of one of `quantities`
 
     def __init__(self, all_axes: Iterable[str], some_axes: Mapping[str, tuple[str, ...]]) -> None:
         """It remembers whole shapes, and the sizes of each set of `some_axes`, whose keys say them in words."""

@@ -107,9 +107,9 @@ class Suspects:
         weak = np.array([may_go_unseen and each.is_weak for each in record], bool)
         table = CallTable({}, self._record_as_columns(), wrong, weak)
         if on_history := self._conditions_on_history(suspect):
-            # An earlier call that had only some of the same sizes may have taken a path that leaves no state.
-            is_first_of_its_shape = table.columns[CallHistory.SAME_SHAPE] == "False"
-            table = replace(table, weak=weak | (table.inside([on_history]) & is_first_of_its_shape))
+            # The earlier call may have taken a path that leaves no state, or a later one may have cleared it.
+            may_lack_the_state = table.columns[CallHistory.AFTER_THE_SAME_SHAPE] == "False"
+            table = replace(table, weak=weak | (table.inside([on_history]) & may_lack_the_state))
 
         kept = np.array([self._speaks_of(suspect, each) for each in record], bool)
         is_inside_own_rule = table.inside(suspect.clauses)

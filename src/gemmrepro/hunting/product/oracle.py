@@ -13,6 +13,7 @@ from gemmrepro.judge.exact import Terms, activated
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.judge.passing import decide
 from gemmrepro.judge.screen import screen
+from gemmrepro.judge.thresholds import ACTIVATION_ERROR
 from gemmrepro.judge.verdict import judge
 from gemmrepro.operation.activations import ACTIVATIONS
 from gemmrepro.operation.complex import as_real, is_complex
@@ -24,11 +25,9 @@ from gemmrepro.operation.product import Product
 
 Allow = Collection[str] | None
 
-# Exact inputs are there to show gross errors, so an activation may be off by so many units in the last place.
-# Ordinary data holds it to the judge's bound.
+# Exact inputs are there to show gross errors. So beside the error that the judge allows an activation, it may be off by
+# so many units in the last place. Ordinary data holds it to the judge's bound.
 _ACTIVATION_ULPS = 2
-# It may also be off by this much of its argument, since `1 + erf` and its like cancel in fp32 in the negative tail.
-_CANCELLATION = 2.0**-22
 
 # The judge's codes that one mistake gives by turns, at different shapes. Any other code says only that data is wrong.
 _SYMPTOMS = {
@@ -104,15 +103,18 @@ def _judged(operands: Operands, out: Array, allow: Allow, *, search: bool) -> As
     decision, cause = decide(judgement.verdict, judgement.permitted), judgement.cause
     if decision == "fail" and judgement.verdict == "reduced-precision":
         cause += " `allow` does not permit that."
+        if allow and operands.a.shape[-1] == 1 and judgement.basis == "statistics":
+            decision = "undecided"  # with one term, rounding a factor looks like rounding the product
     return Assessment(decision, needed_judge=True, judgement=judgement, cause=cause, symptom=_symptom(judgement))
 
 
 def _room_for_the_activation(operands: Operands, expected: Array, out_format: str) -> Array:
+    activation = str(operands.activation)
     size = np.abs(expected_output(operands.having({"activation": None})))
-    if ACTIVATIONS[str(operands.activation)].gated:
+    if ACTIVATIONS[activation].gated:
         size = np.multiply(*np.split(size, 2, axis=-1))
     ulp = 2 * limits(out_format).half_ulp(np.ascontiguousarray(expected))
-    room: Array = _ACTIVATION_ULPS * ulp + _CANCELLATION * size
+    room: Array = _ACTIVATION_ULPS * ulp + ACTIVATION_ERROR[activation] * size
     return room
 
 
