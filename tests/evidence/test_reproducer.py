@@ -155,7 +155,7 @@ def test_a_difference_with_no_fault_fails_until_both_sides_agree(capsys):
 )
 def test_a_ticket_that_ran_nowhere_still_gets_one_for_its_own_point(name, file, call):
     made = reproducer(with_no_runs(load_case(shipped() / f"config/cases/{name}.yaml")))
-    assert made.name == file and call in made.text and "not seen in this bundle's runs" in made.text
+    assert made.name == file and call in made.text and "not seen in the case's runs" in made.text
 
 
 def test_the_sparse_rewrite_is_held_whole_without_what_only_its_worker_needs():

@@ -213,7 +213,7 @@ def test_the_commands_of_a_cutlass_reproducer_first_fetch_the_release_that_ran()
     case = case_of(implementations={"ours": {"backend": "cutlass"}, "theirs": {"backend": "cublas"}})
     loaded = {"libraries": [{"name": "cutlass", "version": "4.2.0", "sha256": None}]}
     part = section(data_of(case, lambda row: loaded | {"output_sha256": row["implementation"]}))
-    fetch, variable, build, _ = part.reproduction.file.commands
+    (fetch, variable), (build, _) = part.reproduction.file.setup, part.reproduction.file.commands
     assert (
         fetch.endswith("'nvidia-cutlass==4.2.0.*'")
         and variable.startswith("CUTLASS_PATH=")

@@ -6,7 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from gemmrepro.analysis.checks import Subjects
+from gemmrepro.analysis.result import Shape
 from gemmrepro.toolkits.config import HOST
+
+
+@dataclass(frozen=True)
+class Shown:
+    """What a reproducer looks for, and where."""
+
+    sign: Literal["wrong", "crash", "difference"]
+    subjects: Subjects
+    shape: Shape
+    variant: str
+    is_harmless: bool = False  # it is a difference between two outputs that are both right
+    # Whether that is the example which the card opens with. `same-bits` is other calls that gave the very same outputs.
+    likeness: Literal["same", "same-bits", "other"] = "same"
 
 
 @dataclass(frozen=True)
@@ -15,8 +30,10 @@ class SavedFile:
 
     name: str
     text: str
+    needs: list[str]  # what must be on the machine
+    setup: list[str]  # commands that fetch some of that
     commands: list[str]
-    is_of_a_pair: bool  # it fails while two outputs differ, and not while one is wrong
+    shown: Shown
 
     @property
     def url(self) -> str:

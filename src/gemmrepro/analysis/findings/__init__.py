@@ -51,6 +51,16 @@ class Findings:
         return [example.check for example in self.examples]
 
     @property
+    def lead(self) -> tuple[Result, ...]:
+        """The example that a card opens with and a reproducer shows: one wrong output, or else the ticket's calls."""
+        answer = self.answer
+        if answer.culprits:
+            return (max(answer.culprits, key=lambda result: result.gravity),)
+        if answer.other_bug:
+            return (answer.other_bug.example,)
+        return answer.check.sides if answer.check and answer.kind != "not-run" else ()
+
+    @property
     def key_result(self) -> Result | None:
         """The measured result that says the most: a wrong one, if there is any."""
         results = list(self.answer.culprits)

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from gemmrepro.analysis.environments import LIBRARY_NAMES
 from gemmrepro.backends import BACKENDS as ALL_BACKENDS
 from gemmrepro.backends import Backend
 from gemmrepro.backends.cuda_source import CudaBackend, CudaCall, Target, has_own_field, in_one_text
@@ -13,6 +14,8 @@ from gemmrepro.operation.operands import shaped_like
 from gemmrepro.operation.problem import Problem
 
 BACKENDS = [name for name, kind in ALL_BACKENDS.items() if issubclass(kind, CudaBackend)]
+SUFFIX, COMMENT = ".cu", "//"
+FIRST_LINES: list[str] = []
 
 
 class CppType(NamedTuple):
@@ -44,8 +47,8 @@ _TARGETS: dict[Target, list[str]] = {
 }
 
 
-def prepare(backends: list[Backend], problem: Problem) -> tuple[str, list[str], dict[str, Any]]:
-    """The file's name, its commands, and its template's own variables."""
+def prepare(backends: list[Backend], problem: Problem, stem: str) -> tuple[list[str], dict[str, Any]]:
+    """The file's commands, and its template's own variables."""
     compiled = [backend for backend in backends if isinstance(backend, CudaBackend)]
     calls = [backend.call(problem) for backend in compiled]
     users = [call for call in calls if call.user_code]
@@ -66,7 +69,14 @@ def prepare(backends: list[Backend], problem: Problem) -> tuple[str, list[str], 
         "block_of": _block_of,
         "string": json.dumps,
     }
-    return "repro.cu", [_build_command(calls, formats), "./repro"], context
+    return [_build_command(calls, formats, stem), f"./{stem}"], context
+
+
+def needs(backends: list[Backend], problem: Problem, body: str) -> list[str]:
+    calls = [backend.call(problem) for backend in backends if isinstance(backend, CudaBackend)]
+    libraries = sorted({LIBRARY_NAMES.get(library, library) for call in calls for library in call.libraries})
+    gpu = "a Hopper GPU" if any(call.target == "hopper" for call in calls) else "an NVIDIA GPU"
+    return [gpu, "nvcc", *libraries, *(["CUTLASS's headers"] if any(call.cutlass for call in calls) else [])]
 
 
 def _require_expressible(problem: Problem, formats: set[str]) -> None:
@@ -78,7 +88,7 @@ def _require_expressible(problem: Problem, formats: set[str]) -> None:
         raise CannotReproduce(f"none is written in CUDA for {problem.activation}")
 
 
-def _build_command(calls: list[CudaCall], formats: set[str]) -> str:
+def _build_command(calls: list[CudaCall], formats: set[str], stem: str) -> str:
     targets = {call.target for call in calls}
     words = ["nvcc -std=c++17 -O2", *next(flags for target, flags in _TARGETS.items() if target in targets)]
     if any(call.cutlass for call in calls):
@@ -86,7 +96,7 @@ def _build_command(calls: list[CudaCall], formats: set[str]) -> str:
     if "fp64" in formats:
         words.append("-Xcompiler -ffp-contract=off")  # a fused multiply-add would change the inputs' last bits
     libraries = sorted({library for call in calls for library in call.libraries})
-    return " ".join([*words, "repro.cu", *(f"-l{library}" for library in libraries), "-o repro"])
+    return " ".join([*words, stem + SUFFIX, *(f"-l{library}" for library in libraries), "-o", stem])
 
 
 def _user_code(call: CudaCall) -> str:

@@ -17,12 +17,15 @@ from gemmrepro.operation.formats import FORMATS, TABLE
 from gemmrepro.operation.problem import Problem
 
 BACKENDS = ("torch", "python")
+SUFFIX, COMMENT = ".py", "#"
+# Python reads an encoding from a comment on the first two lines, so no user's text stands there.
+FIRST_LINES = ["#!/usr/bin/env python3", "#"]
 
 _FUTURE = re.compile(r"^from __future__ import (?:\([^)]*\)|.*)", re.MULTILINE)  # which must start a file
 
 
-def prepare(backends: list[Backend], problem: Problem) -> tuple[str, list[str], dict[str, Any]]:
-    """The file's name, its command, and its template's own variables."""
+def prepare(backends: list[Backend], problem: Problem, stem: str) -> tuple[list[str], dict[str, Any]]:
+    """The file's command, and its template's own variables."""
     sources = [_importable(source) for source in dict.fromkeys(b.source() for b in backends if isinstance(b, Python))]
     if len(sources) == 2 and _defined(sources[0]) & _defined(sources[1]):
         raise CannotReproduce("its two Python files define the same names, so they cannot share one file")
@@ -38,7 +41,7 @@ def prepare(backends: list[Backend], problem: Problem) -> tuple[str, list[str], 
         "sources": [_FUTURE.sub("", source).strip() for source in sources],
         "neighbours": {name: text.splitlines(keepends=True) for name, text in neighbours.items()},
         "torch_calls": excerpt(CALLS_SOURCE, "set_flags", *calls) if calls else "",
-        "frameworks": sorted({getattr(backend, "framework", "torch") for backend in backends}),
+        "frameworks": _frameworks(backends),
         "formats": {row.name: row for row in TABLE},
         "numpy_types": {
             name: f"{dtype.type.__module__}.{dtype.name}".replace("numpy", "np") for name, dtype in FORMATS.items()
@@ -54,7 +57,21 @@ def prepare(backends: list[Backend], problem: Problem) -> tuple[str, list[str], 
         "arguments": _arguments,
         "literal": ascii,
     }
-    return "repro.py", ["python3 repro.py"], context
+    return [f"python3 {stem}{SUFFIX}"], context
+
+
+def needs(backends: list[Backend], problem: Problem, body: str) -> list[str]:
+    found = ["a GPU"] if any(getattr(backend, "device", "cpu") != "cpu" for backend in backends) else []
+    found += dict.fromkeys(["Python", "numpy", *_frameworks(backends)])
+    if "import ml_dtypes" in body:
+        found.append("ml_dtypes")
+    if any(isinstance(backend, Python) for backend in backends):
+        found.append("what the kernel imports")
+    return found
+
+
+def _frameworks(backends: list[Backend]) -> list[str]:
+    return sorted({getattr(backend, "framework", "torch") for backend in backends})
 
 
 def _arguments(backend: Backend, problem: Problem) -> dict[str, str]:

@@ -1,24 +1,26 @@
-"""The reproducer's text. Users' words reach it only as one-line comments, and their code only as it is."""
+"""A reproducer's text, from a trial. Users' code goes into it as it is."""
 
 import math
 import re
 import shlex
-import textwrap
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
 
 from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.analysis.environments import NOT_PACKAGES
-from gemmrepro.backends import Backend
+from gemmrepro.analysis.environments import libraries_of
+from gemmrepro.analysis.findings import Findings, findings
+from gemmrepro.analysis.result import Result, Shape
 from gemmrepro.cases.case import Case
 from gemmrepro.evidence.reproducer import cuda, python
+from gemmrepro.evidence.reproducer.first_lines import first_lines
 from gemmrepro.evidence.reproducer.operands import operands, placed
 from gemmrepro.evidence.reproducer.trial import CannotReproduce, Trial, trials
+from gemmrepro.judge.passing import decide
 from gemmrepro.operation.problem import Problem
-from gemmrepro.results.schema import Row
+from gemmrepro.report.reproduction import SavedFile, Shown
 
 _CHECKED_TERMS = 1 << 31  # of the exact product, which one CPU core adds in a few seconds
 _TEMPLATES = jinja2.Environment(
@@ -31,27 +33,26 @@ _TEMPLATES = jinja2.Environment(
 
 
 @dataclass(frozen=True)
-class Reproducer:
-    name: str
-    text: str
-    commands: list[str]  # to build and run it, in the bundle's folder
+class Reproducer(SavedFile):
     trial: Trial
 
 
-def reproducer(data: CaseResults, withheld: Iterable[str] = ()) -> Reproducer:
+def reproducer(
+    data: CaseResults, withheld: Iterable[str] = (), found: Findings | None = None, stem: str = "repro"
+) -> Reproducer:
     """Of the best trial that one file can hold. Raises CannotReproduce, with the first one's obstacle."""
-    obstacles = []
-    for trial in trials(data):
+    lead, obstacles = (found or findings(data)).lead, []
+    for trial in trials(data, lead):
         try:
             if {recipe.file for recipe in trial.series.recipes.values()} & set(withheld):
                 raise CannotReproduce("the inputs are the reporter's own tensors, which are left out")
-            return write(data.case, trial)
+            return write(data.case, trial, lead, stem)
         except CannotReproduce as obstacle:
             obstacles.append(obstacle)
     raise obstacles[0]
 
 
-def write(case: Case, trial: Trial) -> Reproducer:
+def write(case: Case, trial: Trial, lead: tuple[Result, ...] = (), stem: str = "repro") -> Reproducer:
     backends = [case.backends[trial.series.variant][job.base, job.control] for job in trial.jobs]
     language = next((each for each in (cuda, python) if all(b.backend in each.BACKENDS for b in backends)), None)
     if language is None:
@@ -80,13 +81,46 @@ def write(case: Case, trial: Trial) -> Reproducer:
         "limit": limit,
         "checked": limit and _checked(problem, calls[0]["problem"], limit.index, limit.only),
         "symptom": case.symptom,
+        "is_of_a_crash": trial.crash,
         "repeats": case.document.repeats,
         "number": _number,
     }
-    name, commands, more = language.prepare(backends, problem)
+    commands, more = language.prepare(backends, problem, stem)
     commands[-1] = " ".join([*(f"{key}={shlex.quote(value)}" for key, value in env.items()), commands[-1]])
-    context |= more | {"header": _header(case, trial, backends), "commands": commands}
-    return Reproducer(name, _TEMPLATES.get_template(f"{name}.j2").render(context), commands, trial)
+    body = _TEMPLATES.get_template(f"repro{language.SUFFIX}.j2").render(context | more)
+    setup = _fetching_cutlass(trial) if any(case.programs[job.program].cutlass for job in trial.jobs) else []
+    needs = language.needs(backends, problem, body)
+    file = SavedFile(stem + language.SUFFIX, body, needs, setup, commands, _shown(trial, lead))
+    comment = (f"{language.COMMENT} {line}".rstrip() for line in first_lines(case, trial, limit, backends, file))
+    return Reproducer(**vars(file) | {"text": "\n".join([*language.FIRST_LINES, *comment, body])}, trial=trial)
+
+
+def _shown(trial: Trial, lead: tuple[Result, ...]) -> Shown:
+    subjects, is_pair = tuple(job.name for job in trial.jobs), len(trial.jobs) == 2
+    shown = Shown(
+        sign="crash" if trial.crash else "difference" if is_pair else "wrong",
+        subjects=subjects,
+        shape=Shape(**trial.point.axes),
+        variant=trial.series.variant,
+        is_harmless=is_pair
+        and bool(trial.failing)
+        and all(decide(row["verdict"], row["permitted"]) == "pass" for row in trial.one_run),
+    )
+    if not lead or (lead[0].point, tuple(side.implementation for side in lead)) == (trial.point.name, subjects):
+        return shown
+    outputs = [(row["inputs_sha256"], row["output_sha256"]) for row in trial.one_run if row["output_sha256"]]
+    has_same_bits = outputs == [(side.inputs_sha256, side.output_sha256) for side in lead]
+    return replace(shown, likeness="same-bits" if has_same_bits else "other")
+
+
+def _fetching_cutlass(trial: Trial) -> list[str]:
+    """Commands that get its headers from NVIDIA's package, in the release that ran if that is known."""
+    pins = [f"=={version}.*" for name, version, _ in libraries_of(trial.one_run) if name == "cutlass"]
+    package = shlex.quote("nvidia-cutlass" + next(iter(pins), ""))
+    return [
+        f"python3 -m pip install --no-deps --target cutlass {package}",
+        "CUTLASS_PATH=cutlass/cutlass_library/source",
+    ]
 
 
 def _checked(problem: Problem, resized: Problem, index: list[int], only: bool) -> list[range]:
@@ -100,43 +134,6 @@ def _checked(problem: Problem, resized: Problem, index: list[int], only: bool) -
         first, room = min(place, size - count), room // count
         ranges.insert(0, range(first, first + count))
     return ranges
-
-
-def _header(case: Case, trial: Trial, backends: list[Backend]) -> list[str]:
-    names = " and ".join(job.name for job in trial.jobs)
-    fault = "differ as in the ticket" if len(trial.jobs) == 2 else "crashes" if trial.crash else "is wrong"
-    lines = [case.document.title, case.document.ticket.url]
-    lines += [f"It fails while {names} {fault} at {trial.point.name}."]
-    lines += [f"{job.name}: {backend.note()}" for job, backend in zip(trial.jobs, backends, strict=True) if job.note]
-    failing = _places(trial.failing)
-    lines += [f"That was measured on {'; '.join(failing)}." if failing else "That was not seen in this bundle's runs."]
-    if passing := [place for place in _places(trial.passing) if place not in failing]:
-        lines += [f"It did not happen on {'; '.join(passing)}."]
-    if packages := _packages(trial):
-        place = "Where it failed" if trial.failing else "Where it ran"
-        lines += [f"{place}, the packages were: {' '.join(packages)}"]
-    # A backslash would join the next line to a C++ comment.
-    plain = ("".join(c if c.isprintable() and c != "\\" else " " for c in line).replace("??", "?") for line in lines)
-    return [part for line in plain for part in textwrap.wrap(line, 112, break_long_words=False, break_on_hyphens=False)]
-
-
-def _packages(trial: Trial) -> list[str]:
-    """As pip takes them. PyPI's releases have no suffix such as +cu126."""
-    loaded = [library for row in trial.one_run for library in row["libraries"] or []]
-    packages = [each for each in loaded if each["name"] not in NOT_PACKAGES]
-    return sorted({f"{each['name']}=={each['version'].partition('+')[0]}" for each in packages})
-
-
-def _places(rows: list[Row]) -> list[str]:
-    found: dict[str, dict[str, None]] = {}
-    for row in rows:
-        versions = {library["name"]: library["version"] for library in row["libraries"] or []}
-        name = next((name for name in ("torch", "cublasLt", "cublas", "cusparse", "nvcc") if name in versions), "")
-        software = f"{name} {versions[name]}" if name else f"the toolkit {row['toolkit']}"
-        if name and "+" in row["toolkit"]:  # it differs from another in one release, which may be another library's
-            software += f" (toolkit {row['toolkit']})"
-        found.setdefault(row["gpu"] or "a CPU", {})[software] = None
-    return [f"{gpu} with {', '.join(software)}" for gpu, software in found.items()]
 
 
 def _number(value: float) -> str:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from gemmrepro.analysis.case_results import CaseResults, subjects_of
 from gemmrepro.analysis.checks import Subjects
+from gemmrepro.analysis.result import Result
 from gemmrepro.results.schema import Row
 from gemmrepro.runner.jobs import Implementation, Point, Series
 
@@ -36,6 +37,15 @@ class Limit:
             return repr(float(self.atol))
         return f"{float(self.atol)!r} + {float(self.rtol)!r} * {magnitude}"
 
+    def catches(self, row: Row) -> bool:
+        """Whether the row's worst element, which is all that it has of its output, would fail a reproducer."""
+        if not row["element"]:
+            return False
+        element = json.loads(row["element"])
+        is_looked_at = not self.only or [0, *element["index"]][-3:] == self.index
+        is_right = abs(element["got"] - element["exact"]) <= self.atol + self.rtol * abs(element["exact"])
+        return is_looked_at and not is_right
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -51,7 +61,8 @@ class Trial:
 
     def limit(self) -> Limit:
         """The judge's tolerance, if that catches the fault; else one element, as when a small term is lost."""
-        row = next((row for row in self.failing or self.passing if row["tolerance"] and row["element"]), None)
+        rows = [*self.one_run[:1], *(self.failing or self.passing)]
+        row = next((row for row in rows if row["tolerance"] and row["element"]), None)
         if row is None:
             return self._limit_of_one_element()
         element, tolerance = json.loads(row["element"]), json.loads(row["tolerance"])
@@ -73,7 +84,8 @@ class Trial:
 
     def _limit_of_one_element(self) -> Limit:
         """The judge gives no tolerance for a complex output, or for a grouped one that has a defect."""
-        row = next((row for row in self.failing if row["judged"] == "full" and row["element"]), None)
+        rows = [*self.one_run[:1], *self.failing] if self.failing else []
+        row = next((row for row in rows if row["judged"] == "full" and row["element"]), None)
         if row is None:
             raise CannotReproduce("no output was judged in full there, so there is no limit to hold one to")
         element = json.loads(row["element"])
@@ -96,10 +108,12 @@ def _room(element: dict[str, float]) -> float:
     return counted / 8 if math.isfinite(counted) else 0
 
 
-def trials(data: CaseResults) -> Iterator[Trial]:
-    """The best first. Where the symptom showed nowhere, they are the ticket's own points."""
+def trials(data: CaseResults, lead: tuple[Result, ...]) -> Iterator[Trial]:
+    """First the example that the card opens with, and then the nearest to it, in case one file cannot hold that."""
     case = data.case
     places = {point.name: (series, point) for series, point in case.jobs.points()}
+    if lead:
+        yield _trial(data, *places[lead[0].point], tuple(side.implementation for side in lead), lead)
     subjects = list(dict.fromkeys(name for seen in case.symptom.observations for name in seen.subjects))
 
     def rank(candidate: Candidate) -> tuple[object, ...]:
@@ -109,24 +123,25 @@ def trials(data: CaseResults) -> Iterator[Trial]:
             set(names) <= set(seen.subjects) and seen.at.matches(series.variant, point.axes)
             for seen in case.symptom.observations
         )
-        compiles_slowly = any(case.programs[job.program].cutlass for job in series.implementations if job.name in names)
+        is_at_lead = any(side.point == point_name for side in lead)
         order = [subjects.index(each) if each in subjects else len(subjects) for each in names]
         problem = series.problem_at(point)
         terms = problem.m * problem.n * problem.k
-        return not is_tickets_own, not point.keep, bool(series.variant), compiles_slowly, order, terms, candidate
+        return not is_at_lead, not is_tickets_own, not point.keep, bool(series.variant), order, terms, candidate
 
     for tier in _tiers(data, subjects):
         for point_name, names in sorted(tier, key=rank)[:_MOST_TRIED]:
-            yield _trial(data, *places[point_name], names)
+            yield _trial(data, *places[point_name], names, lead)
 
 
 def _tiers(data: CaseResults, subjects: list[str]) -> list[set[Candidate]]:
-    """docs/evidence.md lists them."""
+    """Where a case has a bug, a pair that only differs would fail where there is none, and so is no candidate."""
     results, showing = data.results, data.checks[data.checks["shows"]]
     wrong = results[(results["origin"] == "measured") & results["wrong"] & results["element"].notna()]
     if data.symptom.crash:
         wrong = wrong.head(0)
-    defects = wrong[wrong["implementation"].isin(subjects) & (wrong["verdict"] == "defect")]
+    if len(wrong):
+        showing = showing[showing["at_fault"]]
 
     def alone(rows: pd.DataFrame) -> set[Candidate]:
         return {(point, (name,)) for point, name in zip(rows["point"], rows["implementation"], strict=True)}
@@ -135,22 +150,24 @@ def _tiers(data: CaseResults, subjects: list[str]) -> list[set[Candidate]]:
         return set(zip(checks["point"], map(subjects_of, checks["left"], checks["right"]), strict=True))
 
     tiers = [
-        alone(defects),
+        alone(wrong[wrong["implementation"].isin(subjects)]),
+        alone(wrong),
         as_checked(showing[~showing["forced"]]),
         as_checked(showing[showing["forced"]]),
-        alone(wrong),
     ]
     if any(tiers):
         return tiers
     return [{(data.points_seen(seen)[0], seen.subjects) for seen in data.symptom.observations}]
 
 
-def _trial(data: CaseResults, series: Series, point: Point, names: Subjects) -> Trial:
+def _trial(data: CaseResults, series: Series, point: Point, names: Subjects, lead: tuple[Result, ...]) -> Trial:
     jobs = [job for wanted in names for job in series.implementations if job.name == wanted]
     checks = data.checks_of(names)
     checks = checks[(checks["point"] == point.name) & ~checks["unclear"]].sort_values("environment")
     failing, passing = checks[checks["shows"]], checks[~checks["shows"]]
-    one_run = pd.concat([failing, passing]).head(1)
+    telling = failing if len(failing) else passing
+    beside_lead = telling["environment"].isin([data.results["environment"].iloc[side.position] for side in lead])
+    one_run = pd.concat([telling[beside_lead], telling]).head(1)
     return Trial(
         series,
         point,
