@@ -18,6 +18,8 @@ from gemmrepro.backends import Backend
 from gemmrepro.backends.builtin import Model
 from gemmrepro.cases.case import Case
 from gemmrepro.cases.symptom import Observation
+from gemmrepro.judge.passing import decide
+from gemmrepro.operation.problem import Problem
 from gemmrepro.results.runs import MODELLED, NO_TOOLKIT
 from gemmrepro.results.schema import COMPARISONS, RESULTS, Row, table
 from gemmrepro.runner.jobs import Series
@@ -30,8 +32,8 @@ _FAILURES_THAT_ARE_NO_CRASH = "does not compile|out of memory"
 class CaseResults:
     """`results` and `comparisons` have the tables' columns, but for those that hold lists.
 
-    Both also have `environment`, which is an index into `environments`. `results` has the flags `wrong` and `crashed`,
-    and its index is the position in the table.
+    Both also have `environment`, which is an index into `environments`. `results` has the flags `wrong`,
+    `undecided` and `crashed`, and its index is the position in the table.
     """
 
     def __init__(self, case: Case, results: pa.Table, comparisons: pa.Table) -> None:
@@ -90,6 +92,13 @@ class CaseResults:
             self._results[position] = Result.of(row)
         return self._results[position]
 
+    def problem_of(self, result: Result) -> Problem:
+        series = self.series(result.variant)
+        point = next(point for point in series.points if point.name == result.point)
+        return series.problem_at(
+            point, next(job for job in series.implementations if job.name == result.implementation)
+        )
+
     def first_repeats_at(self, point: str) -> pd.DataFrame:
         """In the order of the case's implementations, and then of the environments."""
         rows = self.results
@@ -111,7 +120,7 @@ class CaseResults:
     def checks_of(self, subjects: Subjects) -> pd.DataFrame:
         """For any one or two implementations. `analysis.checks.check_subjects` gives the columns."""
         if subjects not in self._checks:
-            self._checks[subjects] = check_subjects(subjects, self.symptom, self.results, self.comparisons, self._jobs)
+            self._checks[subjects] = check_subjects(subjects, self.symptom, self.results, self.comparisons, self.jobs)
         return self._checks[subjects]
 
     @cached_property
@@ -153,13 +162,34 @@ class CaseResults:
             reported=dict[str, float](reported.items()),
         )
 
+    def check_of_wrong(self, result: Result) -> Check:
+        """A wrong result by itself, where the ticket does not speak of it."""
+        environment = self.environment(self.results["environment"].iloc[result.position])
+        jobs = self.within(environment, self.jobs)
+        job = jobs[(jobs["implementation"] == result.implementation) & (jobs["point"] == result.point)].iloc[0]
+        figures = {"max_diff": result.max_error, "mean_diff": result.mean_error}
+        return Check(
+            environment=environment,
+            subjects=(result.implementation,),
+            sides=(result,),
+            figures={metric: value for metric, value in figures.items() if value is not None},
+            shows=True,
+            identical=False,
+            faulty_repeats=job["wrong"],
+            repeats=job["repeats"],
+            status="reproduced-nearby",
+            forced=False,
+            observation=None,
+            reported={},
+        )
+
     def best(self, checks: pd.DataFrame) -> Check:
         """The best example among some rows of `checks`."""
         return self.check(checks["rank"].idxmin())
 
-    def sweep_of(self, check: Check) -> pd.DataFrame:
+    def sweep_of(self, check: Check, among: pd.DataFrame | None = None) -> pd.DataFrame:
         """The checks of the same subjects in the same variant, at every point and in every environment."""
-        checks = self.checks
+        checks = self.checks if among is None else among
         left, right = (*check.subjects, "")[:2]
         same_subjects = (checks["left"] == left) & (checks["right"] == right) & (checks["forced"] == check.forced)
         return checks[same_subjects & (checks["variant"] == check.variant)]
@@ -168,7 +198,7 @@ class CaseResults:
         return rows[rows["environment"] == self.environments.index(environment)]
 
     @cached_property
-    def _jobs(self) -> pd.DataFrame:
+    def jobs(self) -> pd.DataFrame:
         return jobs_that_ran(self.results)
 
     def _against_ticket(self, subjects: Subjects, indices: list[int], forced: bool) -> pd.DataFrame:
@@ -220,8 +250,14 @@ def _frame(stored: pa.Table) -> pd.DataFrame:
 
 def _with_faults(results: pd.DataFrame) -> pd.DataFrame:
     has_another_reason = results["reason"].str.contains(_FAILURES_THAT_ARE_NO_CRASH, case=False, na=False)
+    decisions = pd.Series(decide(None, None), results.index)
+    for verdict in results["verdict"].dropna().unique():
+        for permitted in (True, False, None):
+            is_so = results["permitted"].isna() if permitted is None else results["permitted"].eq(permitted)
+            decisions[is_so & (results["verdict"] == verdict)] = decide(verdict, permitted)
     return results.assign(
-        wrong=(results["verdict"] == "defect") | results["permitted"].eq(False),
+        wrong=decisions == "fail",
+        undecided=decisions == "undecided",
         crashed=(results["status"] == "failed") & ~has_another_reason,
     )
 

@@ -20,8 +20,6 @@ METRICS = ("max_diff", "mean_diff", "sum_diff")
 
 PLACE = ["environment", "point"]
 
-_DECIDED = ("rounding", "reduced-precision", "defect")
-
 
 @dataclass(frozen=True, eq=False)
 class Check:
@@ -62,7 +60,7 @@ class Check:
     @property
     def all_healthy(self) -> bool:
         """Whether every side has a verdict, and none is wrong."""
-        return all(side.verdict in _DECIDED and not side.wrong for side in self.sides)
+        return all(side.passes for side in self.sides)
 
     @property
     def is_intermittent(self) -> bool:
@@ -78,7 +76,7 @@ def jobs_that_ran(results: pd.DataFrame) -> pd.DataFrame:
         position_if_wrong=position.where(ran["wrong"]),
         position_if_crashed=position.where(ran["crashed"]),
         failed=ran["status"] == "failed",
-        inconclusive=ran["verdict"] == "inconclusive",
+        inconclusive=ran["undecided"] & (ran["status"] == "ok"),
     )
     jobs = repeats.groupby(["implementation", *PLACE], sort=False, as_index=False)
     return jobs.agg(
@@ -131,7 +129,7 @@ def check_subjects(
             "repeats": both["repeats_left"].where(left_is_worse, both["repeats_right"]),
             "failed": (left["status"] == "failed") | (right["status"] == "failed"),
             "at_fault": left["wrong"] | left["crashed"] | right["wrong"] | right["crashed"],
-            "unjudged": ~(left["verdict"].isin(_DECIDED) & right["verdict"].isin(_DECIDED)),
+            "unjudged": left["undecided"] | right["undecided"],
             "judged_in_full": (left["judged"] == "full") & (right["judged"] == "full"),
         }
     )

@@ -25,11 +25,13 @@ LIBRARY_NAMES = {
     "cutlass": "CUTLASS",
     "torch": "PyTorch",
     "triton": "Triton",
+    "jax": "JAX",
 }
 # What CUDA's own libraries report of themselves. Any other name among a row's libraries is a package on PyPI.
 NOT_PACKAGES = ("cublasLt", "cublas", "cusparse", "cusparseLt", "cudart", "nvcc", "cutlass")
 
 _RELEASE = re.compile(r"([\w-]+)-(\d[\w.]*)")  # a part of a toolkit's name, such as triton-3.2.0
+_DRIVER = re.compile(r"\+driver-([\d.]+)")
 
 
 @dataclass(frozen=True)
@@ -39,26 +41,50 @@ class Environment:
     place: str = field(default="", compare=False)  # the machine in few words, such as H100; empty if nothing ran
     cuda: str = field(default="", compare=False)  # the runtime that was loaded
     gpu: str = field(default="", compare=False)
-    driver: str = field(default="", compare=False)
+    driver: str = field(default="", compare=False)  # the release of the libcuda that was loaded
+    kernel_driver: str = field(default="", compare=False)  # that of the kernel's module
     containers: tuple[str, ...] = field(default=(), compare=False)
     libraries: tuple[LoadedLibrary, ...] = field(default=(), compare=False)
+    packages: tuple[str, ...] = field(default=(), compare=False)  # the other libraries that users' own code imported
     dates: tuple[str, ...] = field(default=(), compare=False)
     recorded: bool = field(default=False, compare=False)
     bisected: bool = field(default=False, compare=False)  # `bisect` made it, and ran only the ticket's own call
     has_twin: bool = field(default=False, compare=False)  # it is `host`, and a locked toolkit has the same CUDA
 
     @property
+    def swapped_driver(self) -> str:
+        """The driver that its toolkit brings, if any: 595.45.04 for 12.6+driver-595.45.04."""
+        match = _DRIVER.search(self.toolkit)
+        return match[1] if match else ""
+
+    @property
+    def software(self) -> str:
+        """Its toolkit's name, without that driver."""
+        return _DRIVER.sub("", self.toolkit)
+
+    @property
+    def hardware(self) -> str:
+        """A machine's name is its GPU, its MIG slice, its kernel's driver and a hash. This is the first two."""
+        return re.sub(r"-\w+$", "", self.machine).replace(self.kernel_driver, "") if self.gpu else self.machine
+
+    @property
     def version(self) -> str:
         """CUDA's version if that is known, or else the toolkit's name."""
         if self.toolkit != HOST or not self.cuda:
-            return self.toolkit
+            return self.software
         return f"{self.cuda} (installed)" if self.has_twin else self.cuda
 
     @property
     def varied(self) -> list[tuple[str, str]]:
-        """The releases that were swapped into its toolkit: ("cublas", "12.6.3.3") for 12.4+cublas-12.6.3.3."""
-        matches = [_RELEASE.fullmatch(part) for part in self.toolkit.split("+")[1:]]
+        """The libraries that were swapped into its toolkit: ("cublas", "12.6.3.3") for 12.4+cublas-12.6.3.3."""
+        matches = [_RELEASE.fullmatch(part) for part in self.software.split("+")[1:]]
         return [(match[1], match[2]) for match in matches if match] if all(matches) else []
+
+    @property
+    def main_libraries(self) -> dict[str, list[str]]:
+        """The versions of each that can change a product. A framework may bring a second one beside the toolkit's."""
+        releases = dict.fromkeys((name, version) for name, version, _ in self.libraries if name in LIBRARY_NAMES)
+        return {name: [each[1] for each in alike] for name, alike in grouped(releases, lambda each: each[0]).items()}
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -113,11 +139,12 @@ def merged(found: Iterable[Environment]) -> list[Environment]:
 
     def merge(group: list[Environment]) -> Environment:
         # A framework brings a CUDA runtime of its own, so a case that compiled knows the toolkit's version best.
-        fullest = max(group, key=lambda each: (each.gpu, any(x[0] == "nvcc" for x in each.libraries), each.cuda))
+        fullest = max(group, key=lambda each: (each.gpu, each.driver, "nvcc" in each.main_libraries, each.cuda))
         return replace(
             fullest,
             containers=tuple(dict.fromkeys(x for each in group for x in each.containers)),
             libraries=tuple(in_order(x for each in group for x in each.libraries)),
+            packages=tuple(sorted({x for each in group for x in each.packages})),
             dates=tuple(sorted({x for each in group for x in each.dates})),
             recorded=any(each.recorded for each in group),
             bisected=all(each.bisected for each in group),
@@ -127,23 +154,28 @@ def merged(found: Iterable[Environment]) -> list[Environment]:
 
 
 def _order(each: Environment) -> tuple[object, ...]:
-    """GPUs come before CPUs. On one machine the oldest toolkit comes first, and one of unknown age last."""
+    """GPUs come before CPUs. On one machine the oldest toolkit comes first, and one of unknown age last.
+
+    Toolkits that bring another driver follow all the others.
+    """
     age = numbers(each.cuda or each.toolkit)
     varied = [numbers(version) for _, version in each.varied]
-    return not each.gpu, not each.place, each.machine, not age, age, varied, each.toolkit
+    return not each.gpu, not each.place, each.machine, numbers(each.swapped_driver), not age, age, varied, each.toolkit
 
 
 def _names(each: Environment) -> list[str]:
     if not each.gpu:
         return [{CPU: "CPU", NO_MACHINE: ""}.get(each.machine, each.machine), each.machine]
     short = re.sub(r"^NVIDIA |GeForce |[ -]\d+GB\b| HBM\w+", "", each.gpu)
-    return [short, each.gpu, f"{short} with driver {each.driver}", each.machine]
+    return [short, each.gpu, f"{short} with driver {each.kernel_driver}", each.machine]
 
 
 def _environment(machine: str, toolkit: str, rows: list[Row]) -> Environment:
     # Libraries and containers are recorded once per worker, so one row of each kind says all.
     kinds = list({(row["implementation"], row["variant"], row["status"]): row for row in rows}.values())
-    gpu = next((row for row in kinds if row.get("driver")), {})
+    on_gpu = [row for row in kinds if row.get("driver") or row.get("kernel_driver")]
+    gpu = max(on_gpu, key=lambda row: bool(row.get("driver")), default={})  # one whose worker lived to name it
+    imported = libraries_of(row for row in kinds if row.get("backend") == "python")
     compiled = [row for row in kinds if any(library[0] == "nvcc" for library in libraries_of([row]))]
     runtimes = [version for name, version, _ in libraries_of(compiled or kinds) if name == "cudart"]
     return Environment(
@@ -152,8 +184,12 @@ def _environment(machine: str, toolkit: str, rows: list[Row]) -> Environment:
         cuda=max(runtimes, key=numbers, default=""),
         gpu=gpu.get("gpu") or "",
         driver=gpu.get("driver") or "",
+        kernel_driver=gpu.get("kernel_driver") or gpu.get("driver") or "",
         containers=tuple(sorted({row["container"] for row in kinds if row.get("container")})),
         libraries=tuple(libraries_of(kinds)),
+        packages=tuple(
+            f"{name} {version}" for name, version, _ in imported if name not in (*LIBRARY_NAMES, *NOT_PACKAGES)
+        ),
         dates=tuple(sorted({row["date"][:10] for row in kinds if row.get("date")})),
         recorded=any(row.get("recorded") for row in kinds),
     )

@@ -9,6 +9,7 @@ from gemmrepro.runner.jobs import Series
 
 Value = int | str  # a size, or a sparsity
 
+MOST_LISTED = 8  # ranges; past so many, a sentence counts the points
 _SHORTEST_RANGE = 3  # two neighbouring values read better as a list
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from gemmrepro.analysis.environments import LoadedLibrary, libraries_of
 from gemmrepro.backends.description import Library
+from gemmrepro.judge.passing import decide
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.simulation.plan import parse
 
@@ -85,6 +86,7 @@ class Result:
     max_error: float | None
     mean_error: float | None
     non_finite: int
+    guard_bytes: int | None
     padding: float | None
     element: Element | None
     tolerance: Tolerance | None
@@ -124,10 +126,23 @@ class Result:
 
     @property
     def replay_hides_split(self) -> bool:
-        """The library split K, but a plan without that split gives the same bits, as any plan does on all ones."""
+        """The library split K, but one pass along K gives the same bits, as any plan does on all ones.
+
+        A library's parts may be a plan's slices, which are contiguous, or its lanes, which are interleaved.
+        """
         if not self.plan or not self.split_k or self.split_k <= 1:
             return False
-        return parse(self.plan).slices(self.shape.k) != self.split_k
+        plan = parse(self.plan)
+        return plan.slices(self.shape.k) == 1 and plan.lanes.parts == 1
+
+    @property
+    def has_wrong_element(self) -> bool:
+        """Whether `element` shows what is wrong. It does not for a stray write, which may leave every value right."""
+        return self.wrong and self.element is not None and not self.guard_bytes
+
+    @property
+    def passes(self) -> bool:
+        return decide(self.verdict, self.permitted) == "pass"
 
     @property
     def gravity(self) -> tuple[float, ...]:

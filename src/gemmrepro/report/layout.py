@@ -22,8 +22,8 @@ def render(template: str, **variables: object) -> str:
 def _prose(text: str) -> Markup:
     """Backticks set names and settings as code. All else stays text."""
     html = re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text)))
-    # A browser would break a number such as 8.5e-4 at its minus sign.
-    return Markup(re.sub(r"(?<= )[\d.]{1,9}e-\d+", r'<span class="whole">\g<0></span>', html))
+    # A browser would break a number such as 8.5e-4 at its minus sign, and M = 8 at either space.
+    return Markup(re.sub(r"(?<= )(?:[\d.]{1,9}e-\d+|[MNK] = \d{1,9})", r'<span class="whole">\g<0></span>', html))
 
 
 def _anchor(environment: environments.Environment) -> str:

@@ -1,5 +1,6 @@
 """Figures as a reader writes them."""
 
+import math
 import re
 
 
@@ -8,6 +9,13 @@ def number(value: float, digits: int = 3) -> str:
     if 1000 <= abs(value) < 1e9 and digits <= len(str(int(abs(value)))):
         return f"{value:,.0f}"
     return re.sub(r"e([-+])0", r"e\1", f"{value:,.{digits}g}")
+
+
+def element_value(value: float) -> str:
+    """With the nine digits that tell any two fp32 numbers apart."""
+    if math.isfinite(value):
+        return f"{value:.9g}"
+    return "NaN" if math.isnan(value) else "infinity" if value > 0 else "-infinity"
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

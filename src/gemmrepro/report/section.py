@@ -12,7 +12,6 @@ from gemmrepro.analysis.findings import Findings
 from gemmrepro.analysis.result import Result
 from gemmrepro.report.plots.errors import ErrorFigure, error_figure
 from gemmrepro.report.plots.sweeps import SweepFigure, sweep_figures
-from gemmrepro.report.plots.timing import TimingFigure, timing_figure
 from gemmrepro.report.reproduction import Reproduction
 
 
@@ -32,7 +31,6 @@ class Section:
     details: list[Detail]
     errors: ErrorFigure | None
     sweeps: list[SweepFigure]
-    timing: TimingFigure | None
 
 
 def section(
@@ -47,7 +45,6 @@ def section(
         details=details,
         errors=error_figure(result, map_of(result)) if result and result.verdict == "defect" else None,
         sweeps=sweep_figures(data),
-        timing=timing_figure(details[0].results) if details else None,
     )
 
 

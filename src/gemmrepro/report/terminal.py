@@ -2,16 +2,14 @@
 
 import re
 
-from gemmrepro.analysis.environments import merged
 from gemmrepro.analysis.findings import Findings
+from gemmrepro.report.comparison import comparison
 from gemmrepro.report.layout import render
 
 
 def overview(cases: list[Findings]) -> str:
-    """Where the runs came from, and each case's verdict. Bugs come first."""
-    environments = merged(environment for each in cases for environment in each.environments)
-    in_order = sorted(cases, key=lambda each: each.answer.order)
-    return _printable(render("overview.txt", cases=in_order, environments=environments))
+    """Where the runs came from, each case's verdict, and what changed between environments. Bugs come first."""
+    return _printable(render("overview.txt", compared=comparison(cases)))
 
 
 def account(findings: Findings) -> str:

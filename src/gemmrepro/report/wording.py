@@ -12,8 +12,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gemmrepro.analysis import environments
-from gemmrepro.analysis.findings.ticket import digits_of, fits
-from gemmrepro.report.numbers import counted, number
+from gemmrepro.analysis.findings.ticket import digits_of, fits, is_as_reported
+from gemmrepro.analysis.points import MOST_LISTED
+from gemmrepro.report.numbers import counted, element_value, number
+from gemmrepro.report.places import by_machine
 
 # What a finding tells after its verdict. Each is a file of words/ with a `heading`, and all but the call have a `text`.
 TOPICS = ("why", "call", "shapes", "versions", "advice")
@@ -52,17 +54,6 @@ def _full_stop(text: str) -> str:
     return text if text.endswith((".", "!", "?")) else f"{text}."
 
 
-def _by_machine(some: Iterable[environments.Environment]) -> list[tuple[list[str], list[environments.Environment]]]:
-    """Machines that ran the same toolkits are named together. Each group has their names, and one's environments."""
-    machines = environments.grouped(some, lambda each: each.place)
-
-    def toolkits(place: str) -> tuple[object, ...]:
-        return bool(place), *((each.version, bool(each.gpu)) for each in machines[place])
-
-    alike = environments.grouped(machines, toolkits)
-    return [(places, machines[places[0]]) for places in alike.values()]
-
-
 def _trimmed(value: Any) -> Any:
     """So that a macro's own line breaks do not come between a word and its punctuation."""
     return value.strip() if isinstance(value, str) else value
@@ -72,15 +63,17 @@ def _trimmed(value: Any) -> Any:
 def _jinja() -> Environment:
     jinja = Environment(loader=PackageLoader("gemmrepro.report", "words"), undefined=StrictUndefined, finalize=_trimmed)
     jinja.filters |= {
-        "by_machine": _by_machine,
+        "by_machine": by_machine,
         "capital": _capital,
         "code": "`{}`".format,
         "counted": counted,
         "each": _each,
+        "element_value": element_value,
         "full_stop": _full_stop,
         "listing": listing,
         "number": number,
         "thousands": "{:,}".format,
     }
-    jinja.globals |= {"LIBRARY_NAMES": environments.LIBRARY_NAMES, "digits_of": digits_of, "fits": fits}
+    jinja.globals |= {"LIBRARY_NAMES": environments.LIBRARY_NAMES, "MOST_LISTED": MOST_LISTED}
+    jinja.globals |= {"digits_of": digits_of, "fits": fits, "is_as_reported": is_as_reported}
     return jinja

@@ -7,12 +7,14 @@ from gemmrepro.analysis.checks import STATUSES, Check, Status
 from gemmrepro.analysis.environments import Environment, grouped
 from gemmrepro.analysis.findings.advice import Advice, advice
 from gemmrepro.analysis.findings.answer import Answer, answer
+from gemmrepro.analysis.findings.bugs import Bug, bug
 from gemmrepro.analysis.findings.calls import Call, calls
 from gemmrepro.analysis.findings.causes import Explanation, OtherVariant, Padding, explanations, other_variants, padding
 from gemmrepro.analysis.findings.controls import Trial, trials
 from gemmrepro.analysis.findings.examples import Example, examples, forced_example
 from gemmrepro.analysis.findings.faults import Fault, faults
 from gemmrepro.analysis.findings.outcomes import Gap, Outcome, gaps, outcomes
+from gemmrepro.analysis.findings.steps import Step, steps
 from gemmrepro.analysis.findings.sweeps import Spread, SweepRule, spreads, sweep_rules
 from gemmrepro.analysis.findings.ticket import Candidate, TicketFigure, candidates, ticket_figures
 from gemmrepro.analysis.findings.versions import History, histories
@@ -25,6 +27,7 @@ class Findings:
     case: Case
     environments: list[Environment]
     answer: Answer  # is it a bug?
+    bug: Bug | None
     examples: list[Example]  # one for each variant that the ticket speaks of, the most important first
     forced: Example | None  # the forced pair, if that shows the symptom and is none of the examples
     explanations: list[Explanation]
@@ -32,6 +35,7 @@ class Findings:
     spreads: list[Spread]
     rules: list[SweepRule]
     histories: list[History]
+    steps: list[Step]
     advice: list[Advice]
     outcomes: list[Outcome]  # one for each environment
     gaps: list[Gap]
@@ -54,10 +58,8 @@ class Findings:
     def lead(self) -> tuple[Result, ...]:
         """The example that a card opens with and a reproducer shows: one wrong output, or else the ticket's calls."""
         answer = self.answer
-        if answer.culprits:
-            return (max(answer.culprits, key=lambda result: result.gravity),)
-        if answer.other_bug:
-            return (answer.other_bug.example,)
+        if self.bug:
+            return (self.bug.example,)
         return answer.check.sides if answer.check and answer.kind != "not-run" else ()
 
     @property
@@ -68,6 +70,16 @@ class Findings:
             results.append(self.answer.other_bug.example)
         results += [check.suspect for check in self.checks[:1]]
         return next((result for result in results if result.origin == "measured"), None)
+
+    @property
+    def fault_groups(self) -> list[list[Fault]]:
+        """Faults whose examples have one and the same cause, which need be told only once."""
+
+        def key(fault: Fault) -> tuple[object, ...]:
+            example = fault.example
+            return fault.kind, example.implementation, example.point, example.cause, example.reason
+
+        return list(grouped(self.faults, key).values())
 
     @property
     def described(self) -> list[Result]:
@@ -94,15 +106,21 @@ class Findings:
 
 
 def findings(data: CaseResults) -> Findings:
-    all_faults, all_trials = faults(data), trials(data)
+    all_faults, all_gaps = faults(data), gaps(data)
     chosen = examples(data)
     checks = [example.check for example in chosen]
     verdict = answer(data, checks, all_faults)
-    explained = explanations(checks, all_faults)
+    # What the verdict rests on is told first.
+    chosen.sort(key=lambda example: example.check is not verdict.check)
+    checks = [example.check for example in chosen]
+    told = [*filter(None, [verdict.other_check]), *checks]
+    all_trials = trials(data, verdict.other_check)
+    explained = explanations(verdict.other_check, checks, all_faults)
     return Findings(
         case=data.case,
         environments=data.environments,
         answer=verdict,
+        bug=bug(data, verdict.wrong_results[0]) if verdict.has_bug else None,
         examples=chosen,
         forced=forced_example(data, checks),
         explanations=explained,
@@ -110,9 +128,10 @@ def findings(data: CaseResults) -> Findings:
         spreads=spreads(data, checks),
         rules=sweep_rules(data, checks),
         histories=histories(data, checks),
-        advice=advice(checks, all_trials),
-        outcomes=outcomes(data, all_faults),
-        gaps=gaps(data),
+        steps=steps(data),
+        advice=advice(told, all_trials),
+        outcomes=outcomes(data, all_faults, all_gaps),
+        gaps=all_gaps,
         faults=all_faults,
         trials=all_trials,
         other_variants=other_variants(data, checks, explained),

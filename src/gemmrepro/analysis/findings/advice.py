@@ -18,6 +18,11 @@ class Advice:
     def workaround(self) -> Trial | None:
         return self.best if self.best and self.best.effect == "removes" else None
 
+    @property
+    def works_everywhere(self) -> bool:
+        """Whether the best control did the same in every environment where these subjects show the symptom."""
+        return not any(limit.subjects == self.check.subjects for limit in self.limits)
+
 
 def advice(examples: list[Check], trials: list[Trial]) -> list[Advice]:
     found = []
@@ -30,7 +35,8 @@ def advice(examples: list[Check], trials: list[Trial]) -> list[Advice]:
 
 
 def _says_more(trial: Trial, best: Trial) -> bool:
-    if (trial.control, trial.variant, trial.forced) != (best.control, best.variant, best.forced):
+    ours, theirs = ((each.control, each.variant, each.forced, len(each.subjects)) for each in (trial, best))
+    if ours != theirs:
         return False
     helps_elsewhere = trial.effect == "removes" and not set(trial.environments) <= set(best.environments)
     return trial.effect != best.effect or helps_elsewhere

@@ -7,7 +7,6 @@ import pandas as pd
 
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.checks import Check, of_tickets_call
-from gemmrepro.analysis.environments import Environment
 from gemmrepro.analysis.findings.faults import Fault
 from gemmrepro.analysis.result import Result
 
@@ -22,11 +21,17 @@ class Answer:
     check: Check | None  # what it rests on
     culprits: list[Result]  # the sides of that check which make it a bug
     other_bug: Fault | None  # a wrong output at some other call, if the ticket's own symptom is no bug
-    bug_free: list[Environment]  # where that other call is right
+    other_check: Check | None  # that call's example
 
     @property
     def has_bug(self) -> bool:
         return self.kind == "bug" or self.other_bug is not None
+
+    @property
+    def wrong_results(self) -> list[Result]:
+        """Those that make it a bug, the gravest first."""
+        results = [self.other_bug.example] if self.other_bug else self.culprits
+        return sorted(results, key=lambda result: result.gravity, reverse=True)
 
     @property
     def order(self) -> tuple[bool, int, bool]:
@@ -38,16 +43,9 @@ def answer(data: CaseResults, examples: list[Check], faults: list[Fault]) -> Ans
     check = gravest(data, examples, data.checks)
     kind = kind_of(data, check) if check else "not-run"
     if check and kind == "bug":
-        return Answer(kind, check, culprits(data, check), None, [])
+        return Answer(kind, check, culprits(data, check), None, None)
     other_bug = next((fault for fault in faults if fault.is_bug), None)
-    return Answer(kind, check, [], other_bug, _where_it_is_right(data, other_bug) if other_bug else [])
-
-
-def _where_it_is_right(data: CaseResults, fault: Fault) -> list[Environment]:
-    checks = data.checks_of((fault.implementation,))
-    checks = checks[checks["point"].isin(fault.points.names)]
-    right = (~checks["at_fault"] & ~checks["unjudged"]).groupby(checks["environment"]).sum()
-    return [data.environment(index) for index in right.index[right == len(fault.points)]]
+    return Answer(kind, check, [], other_bug, data.check_of_wrong(other_bug.example) if other_bug else None)
 
 
 def gravest(data: CaseResults, examples: list[Check], among: pd.DataFrame) -> Check | None:

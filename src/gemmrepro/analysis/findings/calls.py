@@ -27,8 +27,5 @@ def calls(data: CaseResults, answer: Answer) -> list[Call]:
 
 
 def _call(data: CaseResults, result: Result) -> Call:
-    series = data.series(result.variant)
-    point = next(point for point in series.points if point.name == result.point)
-    job = next(job for job in series.implementations if job.name == result.implementation)
     backend = data.backend(result.variant, result.base, result.control)
-    return Call(result, backend.describe(series.problem_at(point, job)), series.recipes)
+    return Call(result, backend.describe(data.problem_of(result)), data.series(result.variant).recipes)

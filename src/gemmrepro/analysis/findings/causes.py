@@ -24,6 +24,13 @@ class Explanation:
         worse, better = self.by_accuracy
         return (worse.mean_error or 0) <= _CLEARLY_MORE * (better.mean_error or 0)
 
+    @property
+    def is_of_order(self) -> bool:
+        """Both sides keep full precision, and replays show that they add in different ways."""
+        sides = self.check.sides
+        replayed = {side.plan for side in sides if side.plan and side.verdict == "rounding"}
+        return len(replayed) == 2 and not any(side.replay_hides_split for side in sides)
+
 
 @dataclass(frozen=True)
 class OtherVariant:
@@ -42,10 +49,10 @@ class Padding:
     culprits: list[str]
 
 
-def explanations(examples: list[Check], faults: list[Fault]) -> list[Explanation]:
+def explanations(other_bug: Check | None, examples: list[Check], faults: list[Fault]) -> list[Explanation]:
     ran = [check for check in examples if check.status != "not-run"]
     notable = [check for check in ran if check.shows or check.at_fault]
-    return [_explanation(check, faults) for check in notable or ran[:1]]
+    return [_explanation(check, faults) for check in [*filter(None, [other_bug]), *(notable or ran[:1])]]
 
 
 def other_variants(data: CaseResults, examples: list[Check], explained: list[Explanation]) -> list[OtherVariant]:

@@ -8,6 +8,7 @@ import pandas as pd
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.checks import Check
 from gemmrepro.analysis.environments import Environment
+from gemmrepro.analysis.points import Points
 from gemmrepro.analysis.result import Result
 
 Fact = Literal["kernel", "split_k", "reduction"]
@@ -41,19 +42,24 @@ def tracks(data: CaseResults, checks: pd.DataFrame) -> list[Track]:
 
 def side_by_side(one: Track, other: Track) -> pd.DataFrame:
     """The columns of `other` end in _other. `label` is a check's label in the case's checks."""
-    ours, theirs = (track.checks.reset_index(names="label") for track in (one, other))
+    columns = ["point", "variant", "shows", "observation", "left_row", "right_row"]
+    ours, theirs = (track.checks[columns].reset_index(names="label") for track in (one, other))
     return ours.merge(theirs, on="point", suffixes=("", "_other"))
 
 
-def contrast(data: CaseResults, one: Track, other: Track) -> tuple[Check, Check] | None:
-    """If only one of the two shows the symptom: the check without it and the check with it, at the same point."""
+def contrast(data: CaseResults, one: Track, other: Track) -> tuple[Check, Check, Points] | None:
+    """If only one of the two shows the symptom: the check without it and the check with it, at the same point.
+
+    The points are all those at which the two were compared.
+    """
     both = side_by_side(one, other)
     if both["shows"].any() == both["shows_other"].any():
         return None
     showing = both[both["shows"] | both["shows_other"]]
     row = showing.iloc[int((showing["observation"] >= 0).argmax())]  # at the ticket's own point, if that shows it
     ours, theirs = data.check(row["label"]), data.check(row["label_other"])
-    return (theirs, ours) if ours.shows else (ours, theirs)
+    good, bad = (theirs, ours) if ours.shows else (ours, theirs)
+    return good, bad, data.points_of(both)
 
 
 def same_bits(data: CaseResults, one: Track, other: Track) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 import pandas as pd
 
-from gemmrepro.analysis.case_results import CaseResults
+from gemmrepro.analysis.case_results import MODELS, CaseResults
 from gemmrepro.analysis.checks import PLACE, Check, Subjects
 from gemmrepro.analysis.environments import Environment, grouped
 from gemmrepro.backends.description import Change
@@ -55,6 +55,8 @@ class Trial:
     effect: Effect
     points: int  # how many ran with it
     bad_points: int  # how many of those still show the symptom, or are at fault
+    mends: bool  # a side was wrong without it, and none is with it
+    still_differs: bool  # with it the pair shows the symptom somewhere, which after a mend is only rounding
     same_bits: bool  # with it, the pair is equal at every point
     size: Size | None
     cost: Cost | None
@@ -64,20 +66,28 @@ class Trial:
         return (self.subjects, self.variant, self.forced) == (check.subjects, check.variant, check.forced)
 
 
-def trials(data: CaseResults) -> list[Trial]:
+def trials(data: CaseResults, other_bug: Check | None) -> list[Trial]:
+    """On the ticket's subjects, and on a wrong call that the ticket does not speak of."""
     bisected = [index for index, each in enumerate(data.environments) if each.bisected]  # those ran no control
     checks = data.checks[~data.checks["environment"].isin(bisected)]
     found = []
     for _, sweeps in checks.groupby(["left", "right", "variant", "forced"], sort=False):
         showing = sweeps[sweeps.groupby("environment")["shows"].transform("any")]
         if len(showing):
-            for control in data.case.document.controls:
-                found += _trials_of(data, control, showing)
+            found += _trials_on(data, data.check(showing.index[0]), showing)
+    if other_bug and not any(trial.is_of(other_bug) for trial in found):
+        alone = data.checks_of(other_bug.subjects)
+        alone = alone[(alone["variant"] == other_bug.variant) & ~alone["environment"].isin([MODELS, *bisected])]
+        wrong = alone[alone.groupby("environment")["at_fault"].transform("any")]
+        found += _trials_on(data, other_bug, wrong.assign(shows=wrong["at_fault"]))
     return found
 
 
-def _trials_of(data: CaseResults, control: str, sweeps: pd.DataFrame) -> list[Trial]:
-    check = data.check(sweeps.index[0])
+def _trials_on(data: CaseResults, check: Check, sweeps: pd.DataFrame) -> list[Trial]:
+    return [trial for control in data.case.document.controls for trial in _trials_of(data, control, check, sweeps)]
+
+
+def _trials_of(data: CaseResults, control: str, check: Check, sweeps: pd.DataFrame) -> list[Trial]:
     changed = [name for name in check.subjects if (name, control) in data.case.backends[check.variant]]
     if not changed:
         return []
@@ -102,6 +112,8 @@ def _trials_of(data: CaseResults, control: str, sweeps: pd.DataFrame) -> list[Tr
             effect=effect,
             points=here["point"].nunique(),
             bad_points=here[here["shows_after"] | here["at_fault_after"]]["point"].nunique(),
+            mends=effect == "removes" and bool(here["at_fault"].any()),
+            still_differs=bool(here["shows_after"].any()),
             same_bits=bool(here["identical_after"].all()),
             size=_size(data, here),
             cost=_cost(data, here, [name in changed for name in check.subjects]),
@@ -123,6 +135,8 @@ def _effect(data: CaseResults, ran: pd.DataFrame, needed: int) -> Effect:
     if len(cured_or_not) < needed or cured_or_not["unclear_after"].any() or fails_otherwise.any():
         return "breaks" if ran["failed_after"].any() else "unclear"
     if not ran["at_fault_after"].any():
+        if ran["at_fault"].any():  # what matters is then the wrong output, and not whether a last bit still differs
+            return "unclear" if ran["unjudged_after"][ran["at_fault"]].any() else "removes"
         if not ran["shows_after"].any():
             return "removes"
         size = _size(data, ran)

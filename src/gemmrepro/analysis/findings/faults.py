@@ -23,6 +23,7 @@ class Fault:
     kind: Kind
     points: Points
     environments: list[Environment]
+    example_environment: Environment
     faulty_runs: int  # in each of the environments
     runs: int  # at those points, which is more than one each if the case has `repeats`
     example: Result
@@ -66,7 +67,8 @@ def _kinds(ran: pd.DataFrame) -> pd.Series:
 def _in_one_environment(data: CaseResults, rows: pd.DataFrame) -> Fault:
     runs = int(rows.drop_duplicates("point")["runs"].sum())
     example = data.result((rows["judged"] == "full").idxmax())
-    return Fault(rows["kind"].iloc[0], data.points_of(rows), data.environments_of(rows), len(rows), runs, example)
+    (environment,) = data.environments_of(rows)
+    return Fault(rows["kind"].iloc[0], data.points_of(rows), [environment], environment, len(rows), runs, example)
 
 
 def _merged(alike: list[Fault]) -> Fault:

@@ -9,7 +9,7 @@ import pandas as pd
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.checks import Check, Subjects
 from gemmrepro.analysis.environments import Environment, grouped
-from gemmrepro.analysis.points import Points
+from gemmrepro.analysis.points import MOST_LISTED, Points
 from gemmrepro.hunting.product.quantities import quantity_named, splitting
 from gemmrepro.hunting.quantities import Quantity
 from gemmrepro.hunting.rules import COVER_ALL, CallTable, Rule, fit
@@ -34,6 +34,10 @@ class SweepRule:
     rule: Rule
 
     @property
+    def is_exact(self) -> bool:
+        return self.rule.wrong_inside == self.rule.inside and not self.rule.wrong_outside
+
+    @property
     def condition(self) -> str:
         (words,) = self.rule.conditions(_quantity)
         return words
@@ -54,10 +58,10 @@ def spreads(data: CaseResults, examples: list[Check]) -> list[Spread]:
         if len(showing) and len(sweep) > 1 and not check.environment.bisected:
             clean_points = None if clean.empty else data.points_of(clean)
             found.setdefault((data.points_of(showing), clean_points, check.subjects), []).append(check.environment)
-    alike = grouped(found, lambda key: (key[0], key[1], tuple(found[key])))
+    alike = grouped(found, lambda key: (key[0], key[1], tuple(found[key]), len(key[2])))
     return [
         Spread([subjects for _, _, subjects in keys], list(environments), showing_points, clean_points)
-        for (showing_points, clean_points, environments), keys in alike.items()
+        for (showing_points, clean_points, environments, _), keys in alike.items()
     ]
 
 
@@ -67,8 +71,17 @@ def sweep_rules(data: CaseResults, examples: list[Check]) -> list[SweepRule]:
         if check.shows and not check.forced:
             sweep = data.within(check.environment, data.sweep_of(check))
             if rule := _rule(data, check, sweep[~sweep["unclear"]]):
-                found.append(SweepRule(check, rule))
+                each, showing = SweepRule(check, rule), data.points_of(sweep[sweep["shows"]])
+                if _says_more_than_a_list(each, showing):
+                    found.append(each)
     return found
+
+
+def _says_more_than_a_list(rule: SweepRule, showing: Points) -> bool:
+    """One range is its own rule. A rule with exceptions is worth stating only if the points are too many to list."""
+    if not showing.axis:
+        return True
+    return len(showing.ranges) > (1 if rule.is_exact else MOST_LISTED)
 
 
 def _rule(data: CaseResults, check: Check, sweep: pd.DataFrame) -> Rule | None:

@@ -81,6 +81,15 @@ def fits(ours: dict[str, float], theirs: dict[str, float]) -> bool | None:
     return all(answers) if answers else None
 
 
+def is_as_reported(ours: dict[str, float], theirs: dict[str, float]) -> bool:
+    """Whether our figures are the ticket's, to every digit that it gives."""
+    return all(_rounded(ours[metric], value) == value for metric, value in theirs.items() if metric in ours)
+
+
+def _rounded(ours: float, reported: float) -> float:
+    return float(f"{ours:.{digits_of(reported)}g}")
+
+
 def digits_of(reported: float) -> int:
     """How many significant digits a figure needs, to be compared with this one of the ticket's."""
     return max(_FEWEST_DIGITS, len(_decimal(reported).as_tuple().digits))
@@ -92,7 +101,7 @@ def _decimal(value: float) -> Decimal:
 
 def _our_figures(data: CaseResults, checks: pd.DataFrame, metric: str, reported: float) -> list[OurFigure]:
     largest = checks.groupby("environment")[metric].max().dropna()
-    alike = grouped(largest.index, lambda index: float(f"{largest[index]:.{digits_of(reported)}g}"))
+    alike = grouped(largest.index, lambda index: _rounded(largest[index], reported))
     return [
         OurFigure(value, bool(fits({metric: value}, {metric: reported})), [data.environment(each) for each in indices])
         for value, indices in alike.items()

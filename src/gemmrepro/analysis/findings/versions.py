@@ -1,4 +1,4 @@
-"""Under which versions does it show? Toolkits are compared on one machine, at the points that both ran."""
+"""Under which versions does it show? Toolkits, and drivers, are compared on one machine at the points that both ran."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -7,21 +7,29 @@ import pandas as pd
 
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.checks import Check, Subjects
-from gemmrepro.analysis.environments import Environment, grouped
+from gemmrepro.analysis.environments import Environment, grouped, numbers
+from gemmrepro.analysis.findings.circumstances import Difference, differences
 from gemmrepro.analysis.findings.contrast import Switch, Track, contrast, same_bits, switches, tracks
-from gemmrepro.analysis.findings.machines import MachineContrast, MachinePair, across_machines
+from gemmrepro.analysis.findings.machines import MachineContrast, across_machines
 from gemmrepro.analysis.findings.releases import Release, age, release_of
+from gemmrepro.analysis.points import Points
 
 
 @dataclass(frozen=True)
 class Boundary:
-    """Neighbours among the toolkits that one machine ran, of which only one shows the symptom."""
+    """Neighbours among one machine's toolkits, or among its drivers, of which only one shows the symptom."""
 
     good: Release
     bad: Release
     check: Check  # under the bad one
     ends: bool  # the good one is the newer
     switches: list[Switch]  # from the older to the newer, at that check's point
+    points: Points  # at which the two were compared
+    also_differs: list[Difference]  # beside the driver, if they are two drivers
+
+    @property
+    def is_of_drivers(self) -> bool:
+        return self.good.environment.software == self.bad.environment.software
 
 
 @dataclass(frozen=True)
@@ -29,10 +37,13 @@ class History:
     subjects: Subjects
     tried: list[Environment]
     showing: list[Environment]
-    boundaries: list[Boundary]  # by machine, the oldest first
+    chains: list[list[Boundary]]  # each along one machine's toolkits or drivers, the oldest first
     steady: list[str]  # the measured subjects that have the same bits everywhere
     machine_contrast: MachineContrast | None
-    machine_pairs: list[MachinePair]
+
+    @property
+    def boundaries(self) -> list[Boundary]:
+        return [boundary for chain in self.chains for boundary in chain]
 
     @property
     def turning_points(self) -> list[Environment]:
@@ -63,36 +74,53 @@ def histories(data: CaseResults, examples: list[Check]) -> list[History]:
 
 def _history(data: CaseResults, checks: pd.DataFrame) -> History:
     everywhere = tracks(data, checks)
-    machines = grouped(everywhere, lambda track: track.environment.machine)
+    with_one_driver = grouped(everywhere, lambda track: (track.environment.machine, track.environment.swapped_driver))
+    with_one_toolkit = grouped(everywhere, lambda track: (track.environment.machine, track.environment.software))
+    chains = [_between_toolkits(data, group) for group in with_one_driver.values()]
+    chains += [_between_drivers(data, group) for group in with_one_toolkit.values()]
     first = everywhere[0].first
     steady = {side.implementation for side in first.sides if side.origin == "measured"}
     for pair in pairwise(everywhere):
         steady &= set(same_bits(data, *pair))
-    machine_contrast, machine_pairs = across_machines(data, everywhere)
     return History(
         subjects=first.subjects,
         tried=data.environments_of(checks),
         showing=data.environments_of(checks[checks["shows"]]),
-        boundaries=[boundary for group in machines.values() for boundary in _boundaries(data, group)],
+        chains=[chain for chain in chains if chain],
         steady=[name for name in first.subjects if name in steady],
-        machine_contrast=machine_contrast,
-        machine_pairs=machine_pairs,
+        machine_contrast=across_machines(data, everywhere),
     )
 
 
-def _boundaries(data: CaseResults, on_one_machine: list[Track]) -> list[Boundary]:
+def _between_toolkits(data: CaseResults, group: list[Track]) -> list[Boundary]:
     """A toolkit of unknown age has no place in the order, and two that loaded the same versions have no boundary."""
-    dated = [track for track in on_one_machine if _age(track)[0]]
-    found = []
-    for old, new in pairwise(sorted(dated, key=_age)):
-        if _age(old) < _age(new) and (checks := contrast(data, old, new)):
-            good, bad = checks
-            ends = good.environment == new.environment
-            side = bad.sides.index(bad.suspect)
-            good_release, bad_release = (release_of(each.sides[side], each.environment) for each in checks)
-            changed = switches(bad, good) if ends else switches(good, bad)
-            found.append(Boundary(good_release, bad_release, bad, ends, changed))
-    return found
+    dated = sorted((track for track in group if _age(track)[0]), key=_age)
+    return [each for old, new in pairwise(dated) if _age(old) < _age(new) and (each := _boundary(data, old, new))]
+
+
+def _between_drivers(data: CaseResults, group: list[Track]) -> list[Boundary]:
+    """A toolkit may bring the very driver that the machine has, and those two have no boundary."""
+    dated = sorted(
+        (each for each in group if each.environment.driver), key=lambda each: numbers(each.environment.driver)
+    )
+    unlike = [(old, new) for old, new in pairwise(dated) if old.environment.driver != new.environment.driver]
+    return [each for old, new in unlike if (each := _boundary(data, old, new))]
+
+
+def _boundary(data: CaseResults, old: Track, new: Track) -> Boundary | None:
+    if not (found := contrast(data, old, new)):
+        return None
+    good, bad, points = found
+    ends, side = good.environment == new.environment, bad.sides.index(bad.suspect)
+    also_differs = []
+    if old.environment.software == new.environment.software:
+        releases = [Release(each.environment, [("driver", each.environment.driver)]) for each in (good, bad)]
+        different = differences((good.environment, good.sides), (bad.environment, bad.sides))
+        also_differs = [each for each in different if each != "driver"]
+    else:
+        releases = [release_of(each.sides[side], each.environment) for each in (good, bad)]
+    changed = switches(bad, good) if ends else switches(good, bad)
+    return Boundary(releases[0], releases[1], bad, ends, changed, points, also_differs)
 
 
 def _age(track: Track) -> list[tuple[int, ...]]:
