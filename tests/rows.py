@@ -30,11 +30,14 @@ def case_of(name="ticket", **fields):
 
 
 def environment(toolkit, gpu="NVIDIA H100 80GB HBM3", driver="580.95.05", cublas=None, mig="", **fields):
-    version = cublas or CUBLAS[toolkit]
+    """`driver` is the kernel's module, which is also the libcuda unless the toolkit's name has another."""
+    software, _, libcuda = toolkit.partition("+driver-")
+    version = cublas or CUBLAS[software]
     libraries = [{"name": "cublasLt", "version": version, "sha256": version}]
-    libraries.append({"name": "cudart", "version": "13.0" if toolkit == "host" else toolkit, "sha256": None})
-    machine = Machine(gpu, "9.0", 132, mig, driver).name
-    return {"machine": machine, "toolkit": toolkit, "gpu": gpu, "driver": driver, "libraries": libraries} | fields
+    libraries.append({"name": "cudart", "version": "13.0" if toolkit == "host" else software, "sha256": None})
+    machine = Machine(gpu, "9.0", 132, mig, driver).name if gpu else "cpu"
+    drivers = {"driver": libcuda or driver, "kernel_driver": driver}
+    return {"machine": machine, "toolkit": toolkit, "gpu": gpu, "libraries": libraries} | drivers | fields
 
 
 def rows(case, change=lambda row: None, environments=None):

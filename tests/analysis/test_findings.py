@@ -42,7 +42,7 @@ def test_rounding_is_nobodys_fault_and_gets_a_tolerance():
     tolerance = {"tolerance": json.dumps({"atol": 0.004, "rtol": 1e-6, "misses": "It passes one lost term."})}
     result = found(case_of(), when(ORDER | tolerance, toolkit=["12.6", "host"]))
     assert headline(result) == "Not a bug: the two only round differently."
-    assert "Both sides are right" in words(result)
+    assert "both sides are right" in words(result)
     assert "atol=0.004, rtol=1e-06" in answer(result, "advice")
     assert not any(word in words(result) for word in ("defect", "bad", "good"))
 
@@ -60,7 +60,7 @@ def test_the_tickets_figure_stands_beside_ours_and_a_misfit_is_said():
         case = case_of(symptom={"between": ["ours", "theirs"], "reported": {"mean_diff": reported}})
         return say("verdict.summary", found(case, when(ORDER)))
 
-    assert "a mean difference of 0.03. The ticket has 0.0301." in text(0.0301)
+    assert "a mean difference of 0.03. The ticket reports 0.0301." in text(0.0301)
     assert "does not match" in text(0.5)
 
 
@@ -69,8 +69,8 @@ def test_the_tickets_figure_stands_beside_ours_and_a_misfit_is_said():
     [
         ([8], "K = 8"),
         ([16, 24, 32], "K = 16, 24 and 32"),
-        (range(8, 801, 8), "all 100 values of K (from 8 to 800)"),
-        (range(8, 800, 80), "10 of 100 values of K (from 8 to 728)"),
+        (range(8, 801, 8), "all 100 values of K from 8 to 800"),
+        (range(8, 800, 80), "10 of 100 values of K (the first is 8)"),
     ],
 )
 def test_a_long_sweep_is_told_as_ranges_or_counts(wrong, expected):
@@ -90,7 +90,7 @@ def test_a_control_that_removed_the_symptom_is_recommended_with_its_cost():
     [
         ([0.0035, 0.0035], "The call is 2.9 times faster."),
         ([0.01, 0.0101], "The call takes about as long."),
-        ([0.008, 0.147], "roughly 0.8 to 14.7 times as long, and 7.8 times at the median."),
+        ([0.008, 0.147], "takes 0.8 to 14.7 times as long, and 7.8 times at the median."),
         ([None, None], "Its cost in time was not measured."),
     ],
 )
@@ -129,7 +129,7 @@ def test_a_control_is_recommended_only_where_it_worked():
     result = found(case_of(controls=CONTROLS), both(when(DEFECT), old), [environment("12.6"), environment("host")])
     _, where_it_works, elsewhere = paragraphs("advice.text", result)
     assert where_it_works.startswith("On the H100 under CUDA 13.0, that makes the two outputs equal")
-    assert elsewhere == "On the H100 under CUDA 12.6, it did not run (too old)."
+    assert elsewhere == "On the H100 under CUDA 12.6, that change did not run (too old)."
 
 
 def test_candidates_fit_or_are_ruled_out_and_prove_nothing():
@@ -144,7 +144,9 @@ def test_candidates_fit_or_are_ruled_out_and_prove_nothing():
         comparisons.append(comparisons[0] | place | pair)
     result = findings(CaseResults.of_rows(case, results, comparisons))
     assert {each.name: each.fits for each in result.candidates} == {"near": True, "far": False}
-    assert "computed on a CPU at 128 x 8 x 16, and not measured" in words(result) and "No RTX 4090 ran" in words(result)
+    assert "simulated on a CPU at 128 x 8 x 16, and not measured" in words(result) and "No RTX 4090 ran" in words(
+        result
+    )
     assert "The ticket's RTX 4090 did not run this case" in say("verdict.caveats", result)
     assert (result.status, len(result.outcomes)) == ("not-reproduced", 4)
 
@@ -155,8 +157,8 @@ def test_a_modelled_side_and_a_note_are_never_left_unsaid():
         "theirs": {"backend": "model", "plan": "ada out=bf16"},
     }
     result = found(case_of(implementations=sides), when(DEFECT))
-    assert say("verdict.caveats", result) == "`theirs` was computed on a CPU, and not measured."
-    assert "The case notes this of `ours`: A rewrite." in answer(result, "why")
+    assert say("verdict.caveats", result) == "`theirs` was simulated on a CPU, and not measured."
+    assert "The case's author says of `ours`: A rewrite." in answer(result, "why")
 
 
 def test_a_model_that_is_wrong_accuses_nobody():
@@ -177,7 +179,7 @@ def test_a_wrong_call_beside_a_harmless_ticket_is_in_the_headline():
     result = found(case, both(when(DEFECT, toolkit=["12.6"], m=[1]), when(ORDER)))
     assert headline(result) == "The ticket's difference is harmless, but another call has a bug."
     assert [say("outcomes.word", each) for each in result.outcomes] == ["Harmless", "Harmless", "Wrong", "Harmless"]
-    assert "does not show on the H100 under CUDA 12.0, 12.4 and 13.0" in answer(result, "advice")
+    assert "is right at M = 1, 8, 16 and 128, on the H100 under CUDA 12.0, 12.4 and 13.0" in answer(result, "advice")
 
 
 def test_a_failed_job_is_no_bug_unless_the_ticket_reports_a_crash():

@@ -52,9 +52,9 @@ def test_a_difference_below_the_threshold_is_not_the_symptom_but_a_lone_nan_is()
     ("change", "status"),
     [
         (CRASH, "reproduced"),
-        ({"status": "failed", "reason": "hung: no answer within 120 s"}, "reproduced"),
-        ({"status": "failed", "reason": "does not compile: expected a ;"}, "inconclusive"),
-        ({"status": "failed", "reason": "cudaMalloc: out of memory"}, "inconclusive"),
+        ({"status": "failed", "failure": "hung"}, "reproduced"),
+        ({"status": "failed", "failure": "does-not-compile"}, "inconclusive"),
+        ({"status": "failed", "failure": "out-of-memory"}, "inconclusive"),
         (DEFECT, "not-reproduced"),
     ],
 )
@@ -99,7 +99,7 @@ def test_a_pair_that_stands_in_does_not_hide_that_the_tickets_own_did_not_run():
     findings = found(case, ours({"status": "unsupported", "reason": "no torch"}), [environment("12.0")])
     (outcome,) = findings.outcomes
     assert (outcome.status, say("outcomes.tone", outcome)) == ("not-reproduced", "absent")
-    assert say("outcomes.word", outcome) == "Ticket's call not run"
+    assert say("outcomes.word", outcome) == "Partly run" and say("outcomes.extent", outcome) == "no torch"
     assert "`ours` did not run: no torch." in say("outcomes.evidence", outcome, findings)
     assert "The ticket's own call did not run anywhere" in say("verdict.caveats", findings)
 

@@ -85,7 +85,7 @@ def test_a_driver_is_not_blamed_for_a_fault_that_comes_and_goes():
 
 def test_gpus_that_agree_are_said_to():
     assert (
-        "the H100 and the H200 give the same bits"
+        "From the H100 to the H200 under CUDA 13.0, no bit changed in 8 outputs."
         in versions([environment("host"), environment("host", gpu=H200)], [0, 1])[1]
     )
 
@@ -95,4 +95,6 @@ def test_gpus_that_fail_at_other_shapes_are_not_said_to_agree():
         return DEFECT if row["implementation"] == "ours" and row["m"] in (8, 16 if row["gpu"] == H200 else 1) else None
 
     result = found(case_of(), change, [environment("host"), environment("host", gpu=H200)])
-    assert "both show it, but 2 shapes show it on only one of them" in say("versions.text", result)
+    assert "2 of 8 outputs changed, all from `ours`. Of those, 1 became wrong and 1 became right." in say(
+        "versions.text", result
+    )

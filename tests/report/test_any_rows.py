@@ -19,7 +19,7 @@ RESULTS = [
     {"output_sha256": "narrow", "verdict": "reduced-precision", "permitted": False, "mean_error": 1e30},
     {"output_sha256": "unclear", "verdict": "inconclusive", "permitted": None, "judged": "screen"},
     {"status": "failed", "reason": "crashed: exit status 1", "log": "a log"},
-    {"status": "failed", "reason": "does not compile: oops"},
+    {"status": "failed", "reason": "does not compile", "failure": "does-not-compile"},
     {"status": "unsupported", "reason": "no such type"},
     {"status": "not-run", "reason": ""},
 ]
@@ -31,6 +31,7 @@ SYMPTOMS = [
 ]
 SWEEPS = [{"m": 4, "k": 16}, {"m": 4, "k": [0, 1, 16]}, {"m": [1, 4], "k": [8, 16], "batch": 2}]
 PLACES = [environment("12.4"), environment("12.6"), environment("host"), environment("12.6", driver="590.1")]
+PLACES.append(environment("12.6+driver-595.2"))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -57,7 +58,9 @@ def test_any_results_get_words_that_stay_within_them(seed):
     assert not re.search(r" [.,;]|[a-z]\.\.(?!\.)|¶", text)
     assert ("has a defect" in text.replace("either has", "")) <= any(r["verdict"] == "defect" for r in results)
     assert bool(workarounds(found)) <= any(row["control"] and row["status"] == "ok" for row in results)
-    assert found.status.startswith("reproduced") == bool(re.search("is reproduced|he symptom shows", words(found)))
+    assert found.status.startswith("reproduced") == bool(
+        re.search("is reproduced|symptom shows at other|That gives the symptom", words(found))
+    )
     is_wrong = any(row["verdict"] == "defect" or row["permitted"] is False for row in results)
     assert is_wrong <= found.answer.has_bug <= (is_wrong or case.symptom.crash)
     assert found.answer.has_bug == bool(re.search("^Bug:|has a bug", headline(found)))
@@ -75,5 +78,5 @@ def test_a_toolkit_that_one_case_did_not_run_under_gets_no_second_column():
 
     nowhere = {"machine": "none", "toolkit": "12.4", "gpu": None, "driver": None, "libraries": []}
     absent = part(nowhere, {"status": "not-run", "reason": "no GPU here"})
-    assert "<small>no machine</small>" in page([absent, absent])
-    assert "<small>no machine</small>" not in page([absent, part(environment("12.4"), {})])
+    assert ">no machine</th>" in page([absent, absent])
+    assert ">no machine</th>" not in page([absent, part(environment("12.4"), {})])

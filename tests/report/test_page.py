@@ -24,18 +24,19 @@ document.body.textContent = JSON.stringify({
     active: all('script, img, [onerror], [src], link').length,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
     plots: all('.plot svg').filter(each => each.getBoundingClientRect().width > 200).length,
-    cut_off: all('table, pre').filter(each => each.scrollWidth > page.documentElement.clientWidth).length,
+    cut_off: all('main table, pre').filter(each => each.scrollWidth > page.documentElement.clientWidth).length
+        + all('.comparison td.answer').filter(each => each.getBoundingClientRect().right > this.width).length,
     dead: all('a[href^=\\'#\\']').filter(each => !page.getElementById(each.hash.slice(1))).length,
 })"></iframe>"""
 CORNER_PROBE = """<iframe src="report.html" width="1280" height="700" onload="
-const page = this.contentDocument, last = selector => [...page.querySelectorAll('.matrix ' + selector)].pop();
+const page = this.contentDocument, last = selector => [...page.querySelectorAll('.comparison ' + selector)].pop();
 const onTop = cell => {
     const box = cell.getBoundingClientRect();
     return cell.contains(page.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
 };
-last('td').scrollIntoView({block: 'end', inline: 'end'});
+last('tbody td').scrollIntoView({block: 'end', inline: 'end'});
 document.body.textContent = JSON.stringify({
-    seen: ['td', 'thead th', 'tbody th'].map(last).map(onTop),
+    seen: ['tbody td', 'thead th', 'tbody th'].map(last).map(onTop),
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
 })"></iframe>"""
 
@@ -89,7 +90,7 @@ def test_the_page_says_first_where_its_runs_came_from():
 
     assert origin(recorded=True).startswith("The runs are recorded ones, measured on the H100 on 2026-01-02")
     assert "own runs were measured on the H100 on 2026-01-02" in origin(recorded=False)
-    assert "Nothing here ran on a GPU" in origin(machine="cpu", gpu=None, driver=None, device="cpu")
+    assert "Nothing here ran on a GPU" in origin(gpu=None, driver=None, device="cpu")
 
 
 def test_bugs_come_first_and_only_they_are_red():
@@ -98,7 +99,7 @@ def test_bugs_come_first_and_only_they_are_red():
 
     changes = {"absent": lambda row: {"status": "not-run"}, "rounds": differs, "wrong": wrong_at_8}
     text = page.page([section(data_of(case_of(name), change)) for name, change in changes.items()])
-    cards = re.findall(r'(?s)<article class="card (\w+)">.*?<strong>(.*?)</strong>.*?#case-(\w+)', text)
+    cards = re.findall(r'(?s)<td class="answer">.*?class="(\w+)">(.*?)</strong>.*?href="#(\w+)--', text)
     assert cards == [
         ("wrong", "Bug: cuBLASLt gives wrong results.", "wrong"),
         ("harmless", "Not a bug: the two only round differently.", "rounds"),
@@ -106,25 +107,26 @@ def test_bugs_come_first_and_only_they_are_red():
     ]
     cells = re.findall(r'<a class="badge (\w+)" href="#(\w+)--', text)
     assert cells == [(tone, name) for tone, _, name in cards for _ in CUBLAS]
+    assert '"tally">Of 3 tickets, 1 is a bug, 1 is harmless and 1 did not run.<' in text
+    assert re.findall(r'<small class="name">(.*?)<', text) == ["wrong", "rounds", "absent"]
 
 
-def test_each_cell_links_to_its_evidence_and_its_environment():
+def test_each_cell_links_to_its_evidence_and_each_column_to_its_environment():
     text = page.page([section(data_of(case_of(name), wrong_at_8)) for name in ("first", "second")])
-    cells = re.findall(r"(?s)<td data-label=\"H100.*?</td>", text)
-    assert len(cells) == 2 * len(CUBLAS)
-    for cell, toolkit in zip(cells, [*CUBLAS] * 2, strict=True):
-        evidence, its_environment = re.findall(r'href="#(.*?)"', cell)
-        assert its_environment.endswith(f"--{toolkit}") and evidence.endswith(its_environment)
-        assert f'<tr id="{evidence}">' in text and f'<tr id="{its_environment}">' in text
+    columns = re.findall(r'<th scope="col"><a href="#(.*?)"', text)
+    cells = re.findall(r'<a class="badge \w+" href="#(.*?)"', text)
+    assert [each.rpartition("--")[2] for each in columns] == list(CUBLAS)
+    assert cells == [f"{name}--{column}" for name in ("first", "second") for column in columns]
+    assert all(f'<tr id="{each}">' in text for each in columns + cells)
 
 
-def test_a_rewrite_is_named_at_the_top_in_its_cells_and_wherever_it_is_blamed():
+def test_our_own_version_of_a_kernel_is_named_at_the_top_and_wherever_it_is_blamed():
     sides = {"ours": {"backend": "tiled-sparse"}, "theirs": {"backend": "cublas"}}
     case = case_of(problem={"m": [8, 256], "n": 8, "k": 64, "dtype": "fp16"}, implementations=sides)
     text = page.page([section(data_of(case, wrong_at_8))] * 2)
-    assert text.count("<strong>Bug: our rewrite of Flash-LLM gives wrong results.</strong>") == 4
-    assert text.count("The original code did not run.") == 4
-    assert text.count("<small>our rewrite, at M = 8</small>") == 2 * len(CUBLAS)
+    assert text.count(">Bug in Flash-LLM, reproduced with our own version of its kernel.</strong>") == 4
+    assert text.count("The original code did not run.") == 2
+    assert "Flash-LLM gives wrong" not in text
 
 
 def test_an_implementations_label_stands_with_its_finding_its_faults_and_its_row():
@@ -134,7 +136,7 @@ def test_an_implementations_label_stands_with_its_finding_its_faults_and_its_row
 
 
 def test_a_case_that_ran_nowhere_renders_as_not_run():
-    text = render(case_of(), lambda row: {"status": "not-run", "reason": "no GPU"}).partition("<main>")[2]
+    text = render(case_of(), lambda row: {"status": "not-run", "reason": "no GPU"}).partition("<body>")[2]
     assert set(re.findall(r'class="(?:badge|card) ([\w-]+)', text)) == {"absent"}
 
 

@@ -22,11 +22,10 @@ from gemmrepro.judge.passing import decide
 from gemmrepro.operation.problem import Problem
 from gemmrepro.results.runs import MODELLED, NO_TOOLKIT
 from gemmrepro.results.schema import COMPARISONS, RESULTS, Row, table
+from gemmrepro.runner.failures import NO_CRASH
 from gemmrepro.runner.jobs import Series
 
 MODELS = -1  # the `environment` of the case's models, which ran in none
-
-_FAILURES_THAT_ARE_NO_CRASH = "does not compile|out of memory"
 
 
 class CaseResults:
@@ -249,7 +248,6 @@ def _frame(stored: pa.Table) -> pd.DataFrame:
 
 
 def _with_faults(results: pd.DataFrame) -> pd.DataFrame:
-    has_another_reason = results["reason"].str.contains(_FAILURES_THAT_ARE_NO_CRASH, case=False, na=False)
     decisions = pd.Series(decide(None, None), results.index)
     for verdict in results["verdict"].dropna().unique():
         for permitted in (True, False, None):
@@ -258,7 +256,7 @@ def _with_faults(results: pd.DataFrame) -> pd.DataFrame:
     return results.assign(
         wrong=decisions == "fail",
         undecided=decisions == "undecided",
-        crashed=(results["status"] == "failed") & ~has_another_reason,
+        crashed=(results["status"] == "failed") & ~results["failure"].isin(NO_CRASH),
     )
 
 

@@ -64,8 +64,8 @@ class Environment:
 
     @property
     def hardware(self) -> str:
-        """A machine's name is its GPU, its MIG slice, its kernel's driver and a hash. This is the first two."""
-        return re.sub(r"-\w+$", "", self.machine).replace(self.kernel_driver, "") if self.gpu else self.machine
+        """A machine's name is its GPU, its MIG slice, its drivers and a hash. This is the first two."""
+        return self.machine.partition(f"-{self.kernel_driver}")[0] if self.kernel_driver else self.machine
 
     @property
     def version(self) -> str:
@@ -118,7 +118,11 @@ def environments(results: Iterable[Row]) -> list[Environment]:
 def named(found: Iterable[Environment]) -> list[Environment]:
     """In order, each with the shortest `place` that tells its machine from the others."""
     machines = grouped(found, lambda each: each.machine)
-    names = {machine: _names(max(group, key=lambda each: each.gpu)) for machine, group in machines.items()}
+    # A machine is named by its own driver, and not by one that a toolkit brought.
+    names = {
+        machine: _names(max(group, key=lambda each: (each.gpu, not each.swapped_driver, each.driver)))
+        for machine, group in machines.items()
+    }
 
     def place(machine: str) -> str:
         others = {name for other in names if other != machine for name in names[other]}
@@ -167,7 +171,8 @@ def _names(each: Environment) -> list[str]:
     if not each.gpu:
         return [{CPU: "CPU", NO_MACHINE: ""}.get(each.machine, each.machine), each.machine]
     short = re.sub(r"^NVIDIA |GeForce |[ -]\d+GB\b| HBM\w+", "", each.gpu)
-    return [short, each.gpu, f"{short} with driver {each.kernel_driver}", each.machine]
+    driver = each.kernel_driver if each.swapped_driver else each.driver or each.kernel_driver
+    return [short, each.gpu, f"{short} with driver {driver}", each.machine]
 
 
 def _environment(machine: str, toolkit: str, rows: list[Row]) -> Environment:

@@ -10,6 +10,7 @@ from gemmrepro.analysis.environments import LoadedLibrary, libraries_of
 from gemmrepro.backends.description import Library
 from gemmrepro.judge.passing import decide
 from gemmrepro.operation.formats import FORMATS
+from gemmrepro.runner.failures import Failure
 from gemmrepro.simulation.plan import parse
 
 _PRODUCT_KERNEL = re.compile("gem[mv]|mma|nvjet|csrmm|spmm|matmul", re.IGNORECASE)
@@ -61,6 +62,7 @@ class Result:
     status: str
     reason: str | None
     log: str | None
+    failure: Failure | None
     origin: str | None
     device: str | None
     gpu: str | None
@@ -82,6 +84,7 @@ class Result:
     permitted: bool | None
     plan: str | None
     plan_description: str | None
+    plan_shown: bool | None  # False if other plans could not have been told from it
     other_plans: list[str]
     max_error: float | None
     mean_error: float | None

@@ -8,7 +8,7 @@ from gemmrepro.analysis.findings import Findings
 from gemmrepro.analysis.result import Result
 from gemmrepro.evidence.reproducer.source import reproducer
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
-from gemmrepro.report.reproduction import Reproduction, SavedFile, WholeCase
+from gemmrepro.report.reproduction import Reproducer, Reproduction, WholeCase
 from gemmrepro.report.section import Section, section
 
 
@@ -22,7 +22,7 @@ def section_of(
     return section(data, findings, reproduction, map_of)
 
 
-def _saved_file(data: CaseResults, findings: Findings) -> SavedFile:
+def _saved_file(data: CaseResults, findings: Findings) -> Reproducer:
     sweeps = data.case.series
     if any(recipe.file for sweep in sweeps for recipe in sweep.recipes.values()):
         raise CannotReproduce(

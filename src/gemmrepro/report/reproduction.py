@@ -25,7 +25,7 @@ class Shown:
 
 
 @dataclass(frozen=True)
-class SavedFile:
+class Reproducer:
     """A reproducer, with the commands that build and run it."""
 
     name: str
@@ -34,6 +34,7 @@ class SavedFile:
     setup: list[str]  # commands that fetch some of that
     commands: list[str]
     shown: Shown
+    unpublished: int  # how many of the run's settings it lacks, since the reporter kept them private
 
     @property
     def url(self) -> str:
@@ -63,7 +64,7 @@ class WholeCase:
 @dataclass(frozen=True)
 class Reproduction:
     whole_case: WholeCase
-    file: SavedFile | None
+    file: Reproducer | None
     obstacle: str = ""  # why there is no file
 
 

@@ -1,4 +1,4 @@
-"""More of the one implementation that a bug's example is of: what it loses, where it gives NaN, and where it is right."""
+"""The implementation that has the bug: which terms it loses, where it gives NaN, and where it is right."""
 
 import json
 import math

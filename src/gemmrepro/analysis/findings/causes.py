@@ -29,7 +29,7 @@ class Explanation:
         """Both sides keep full precision, and replays show that they add in different ways."""
         sides = self.check.sides
         replayed = {side.plan for side in sides if side.plan and side.verdict == "rounding"}
-        return len(replayed) == 2 and not any(side.replay_hides_split for side in sides)
+        return len(replayed) == 2 and not any(side.replay_hides_split or side.plan_shown is False for side in sides)
 
 
 @dataclass(frozen=True)

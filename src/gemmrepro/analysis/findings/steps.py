@@ -60,7 +60,7 @@ def _chains(environments: list[Environment]) -> Iterator[tuple[Axis, list[Enviro
 
 
 def _outputs(data: CaseResults) -> dict[Environment, pd.DataFrame]:
-    """The first repeat of each job that gave an output, indexed by a number that the job has in every environment."""
+    """The first repeat of each job that gave an output, where `job` is a number that it has in every environment."""
     rows = data.results
     rows = rows[(rows["origin"] == "measured") & (rows["status"] == "ok") & (rows["backend"] != "attached")]
     outputs = rows[["environment", "implementation", "variant", "wrong", "undecided"]].assign(
@@ -72,14 +72,14 @@ def _outputs(data: CaseResults) -> dict[Environment, pd.DataFrame]:
         ptx=rows["ptx"].eq(True),
     )
     outputs["is_steady"] = outputs.groupby(["environment", "job"])["bits"].transform("nunique") == 1
-    first = outputs.drop_duplicates(["environment", "job"]).set_index("job")
+    first = outputs.drop_duplicates(["environment", "job"])
     return {data.environment(index): own for index, own in first.groupby("environment")}
 
 
 def _step(
     data: CaseResults, axis: Axis, before: Environment, after: Environment, outputs: dict[Environment, pd.DataFrame]
 ) -> Step | None:
-    both = outputs[before].join(outputs[after], how="inner", rsuffix="_after")
+    both = outputs[before].merge(outputs[after], on="job", suffixes=("", "_after"))
     both = both[both["inputs"] == both["inputs_after"]]
     if axis != "toolkit":  # a call on the CPU meets no driver and no GPU
         both = both[~both["on_cpu"]]

@@ -112,7 +112,7 @@ def _boundary(data: CaseResults, old: Track, new: Track) -> Boundary | None:
         return None
     good, bad, points = found
     ends, side = good.environment == new.environment, bad.sides.index(bad.suspect)
-    also_differs = []
+    also_differs: list[Difference] = []
     if old.environment.software == new.environment.software:
         releases = [Release(each.environment, [("driver", each.environment.driver)]) for each in (good, bad)]
         different = differences((good.environment, good.sides), (bad.environment, bad.sides))

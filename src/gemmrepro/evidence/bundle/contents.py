@@ -17,11 +17,11 @@ from gemmrepro.evidence.bundle import limits
 from gemmrepro.evidence.bundle.manifest import REPLY, REPORT, Layouts
 from gemmrepro.evidence.bundle.reply import reply
 from gemmrepro.evidence.page import section_of
-from gemmrepro.evidence.reproducer.source import Reproducer, reproducer
+from gemmrepro.evidence.reproducer.source import reproducer
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.report.page import page
-from gemmrepro.report.reproduction import WholeCase
+from gemmrepro.report.reproduction import Reproducer, WholeCase
 from gemmrepro.results.runs import MODELLED, StoredRun
 from gemmrepro.results.schema import Row
 from gemmrepro.runner.inputs import Inputs
@@ -61,7 +61,7 @@ class Contents:
     def reproducer(self) -> Reproducer | str:
         """Or why there is none."""
         try:
-            return reproducer(self.data, self.withheld)
+            return reproducer(self.data, self.withheld, self.findings)
         except CannotReproduce as obstacle:
             return str(obstacle)
 

@@ -2,13 +2,12 @@
 
 import re
 
-from gemmrepro.analysis.environments import LIBRARY_NAMES
 from gemmrepro.analysis.findings import Findings
 from gemmrepro.analysis.findings.outcomes import Outcome
 from gemmrepro.analysis.result import Element, element_of
-from gemmrepro.evidence.reproducer.source import Reproducer
 from gemmrepro.report.layout import render
 from gemmrepro.report.markdown import markdown
+from gemmrepro.report.reproduction import Reproducer
 from gemmrepro.report.wording import paragraphs, say
 from gemmrepro.results.schema import Row
 
@@ -17,7 +16,6 @@ MAX_CHARACTERS = 65_536  # of a comment on GitHub
 _MOST_PARAGRAPHS = 8  # of one topic
 _MOST_ENVIRONMENTS = 40
 _MOST_LINES = 300  # of a reproducer that is shown in the reply
-_SAID_BY_THE_TOOLKIT = ("cudart", "nvcc")
 _ELEMENT = re.compile(r"^\*\*Check by hand\.\*\* (At .+)$", re.MULTILINE)
 _PARTS = {"": "", "unknown": "one part of ", "real": "the real part of ", "imaginary": "the imaginary part of "}
 
@@ -80,14 +78,9 @@ def _head(outcome: Outcome) -> str:
 
 
 def _line(outcome: Outcome, findings: Findings) -> str:
-    loaded = (
-        f"{LIBRARY_NAMES.get(name, name)} {version}"
-        for name, version, _ in outcome.environment.libraries
-        if name not in _SAID_BY_THE_TOOLKIT
-    )
     cells = [
         say("outcomes.word", outcome),
-        ", ".join(dict.fromkeys(loaded)),
+        say("phrases.libraries", outcome.environment),
         say("outcomes.evidence", outcome, findings),
     ]
     return f"{_head(outcome)} {' | '.join(map(markdown, cells))} |"

@@ -35,13 +35,15 @@ TYPES = {
 TYPES |= {f"int{bits}": CppType(f"int{max(bits, 8)}_t") for bits in (2, 4, 8, 16, 32, 64)}
 TYPES |= {f"uint{bits}": CppType("uint8_t") for bits in (2, 4, 8)}
 
-# The most particular first. `-arch=native` gives sm_90 where sm_90a is needed, so the second asks the driver itself.
+# `-arch=native` gives sm_90 where sm_90a is needed, and never PTX alone. So this asks the driver for the architecture.
+_ASKING = (
+    "-gencode=$(nvidia-smi -i 0 --query-gpu=compute_cap --format=csv,noheader"
+    """ | awk -F. '{sm = $1 $2 ($1 >= 9 ? "a" : ""); print "arch=compute_" sm ",code=%s_" sm}')"""
+)
+# The most particular first.
 _TARGETS: dict[Target, list[str]] = {
     "hopper": ["-gencode=arch=compute_90a,code=sm_90a"],
-    "own-instructions": [
-        "-gencode=$(nvidia-smi -i 0 --query-gpu=compute_cap --format=csv,noheader"
-        """ | awk -F. '{sm = $1 $2 ($1 >= 9 ? "a" : ""); print "arch=compute_" sm ",code=sm_" sm}')"""
-    ],
+    "own-instructions": [_ASKING % "sm"],
     "native": ["-arch=native"],
     "any": [],
 }
@@ -90,7 +92,14 @@ def _require_expressible(problem: Problem, formats: set[str]) -> None:
 
 def _build_command(calls: list[CudaCall], formats: set[str], stem: str) -> str:
     targets = {call.target for call in calls}
-    words = ["nvcc -std=c++17 -O2", *next(flags for target, flags in _TARGETS.items() if target in targets)]
+    architecture = next(flags for target, flags in _TARGETS.items() if target in targets)
+    if any(call.ptx for call in calls):
+        if not all(call.ptx or call.target == "any" for call in calls):
+            raise CannotReproduce(
+                "one of its kernels runs from PTX and the other does not, so they cannot share one file"
+            )
+        architecture = [_ASKING % "compute"]
+    words = ["nvcc -std=c++17 -O2", *architecture]
     if any(call.cutlass for call in calls):
         words.append("--expt-relaxed-constexpr -I$CUTLASS_PATH/include -I$CUTLASS_PATH/tools/util/include")
     if "fp64" in formats:

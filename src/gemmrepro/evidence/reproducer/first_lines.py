@@ -6,7 +6,7 @@ from gemmrepro.analysis.environments import NOT_PACKAGES, environments, librarie
 from gemmrepro.backends import Backend
 from gemmrepro.cases.case import Case
 from gemmrepro.evidence.reproducer.trial import Limit, Trial
-from gemmrepro.report.reproduction import SavedFile
+from gemmrepro.report.reproduction import Reproducer
 from gemmrepro.report.wording import say
 from gemmrepro.results.schema import Row
 
@@ -14,7 +14,7 @@ _WIDTH = 112
 _TELLING_LIBRARIES = ("torch", "cublas", "cublasLt", "cusparse")  # the first that a call loaded is named
 
 
-def first_lines(case: Case, trial: Trial, limit: Limit | None, backends: list[Backend], file: SavedFile) -> list[str]:
+def first_lines(case: Case, trial: Trial, limit: Limit | None, backends: list[Backend], file: Reproducer) -> list[str]:
     ticket = [case.document.title, case.document.ticket.url]
     notes = [f"{job.name}: {backend.note()}" for job, backend in zip(trial.jobs, backends, strict=True) if job.note]
     return [
@@ -22,7 +22,7 @@ def first_lines(case: Case, trial: Trial, limit: Limit | None, backends: list[Ba
         "",
         *_wrapped([say("reproducer.statuses", file.shown), *_expectations(trial, limit)]),
         "",
-        *_wrapped([say("reproducer.needs", file.needs), *_packages(trial)]),
+        *_wrapped([say("reproducer.needs", file), *_packages(trial)]),
         *(f"    {command}" for command in [*file.setup, *file.commands]),
         "",
         *_wrapped(notes),
@@ -30,7 +30,7 @@ def first_lines(case: Case, trial: Trial, limit: Limit | None, backends: list[Ba
 
 
 def _expectations(trial: Trial, limit: Limit | None) -> list[str]:
-    """From the case's runs of the same call. A run that the reproducer's own limit would judge otherwise is left out."""
+    """From the case's runs of the same call, but for any that the reproducer's own limit would judge otherwise."""
     failing = [row for row in trial.failing if not limit or limit.catches(row)]
     passing = [row for row in trial.passing if not limit or not limit.catches(row)]
     lines = [f"It fails on {place}." for place in _places(failing)] or ["That was not seen in the case's runs."]

@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jinja2
@@ -20,7 +20,7 @@ from gemmrepro.evidence.reproducer.operands import operands, placed
 from gemmrepro.evidence.reproducer.trial import CannotReproduce, Trial, trials
 from gemmrepro.judge.passing import decide
 from gemmrepro.operation.problem import Problem
-from gemmrepro.report.reproduction import SavedFile, Shown
+from gemmrepro.report.reproduction import Reproducer, Shown
 
 _CHECKED_TERMS = 1 << 31  # of the exact product, which one CPU core adds in a few seconds
 _TEMPLATES = jinja2.Environment(
@@ -30,11 +30,6 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-
-
-@dataclass(frozen=True)
-class Reproducer(SavedFile):
-    trial: Trial
 
 
 def reproducer(
@@ -86,13 +81,15 @@ def write(case: Case, trial: Trial, lead: tuple[Result, ...] = (), stem: str = "
         "number": _number,
     }
     commands, more = language.prepare(backends, problem, stem)
-    commands[-1] = " ".join([*(f"{key}={shlex.quote(value)}" for key, value in env.items()), commands[-1]])
+    unpublished = {name for backend in backends for name in backend.placeholders()}
+    variables = [f"{name}={shlex.quote(value)}" for name, value in env.items() if name not in unpublished]
+    commands[-1] = " ".join([*variables, commands[-1]])
     body = _TEMPLATES.get_template(f"repro{language.SUFFIX}.j2").render(context | more)
     setup = _fetching_cutlass(trial) if any(case.programs[job.program].cutlass for job in trial.jobs) else []
     needs = language.needs(backends, problem, body)
-    file = SavedFile(stem + language.SUFFIX, body, needs, setup, commands, _shown(trial, lead))
+    file = Reproducer(stem + language.SUFFIX, body, needs, setup, commands, _shown(trial, lead), len(unpublished))
     comment = (f"{language.COMMENT} {line}".rstrip() for line in first_lines(case, trial, limit, backends, file))
-    return Reproducer(**vars(file) | {"text": "\n".join([*language.FIRST_LINES, *comment, body])}, trial=trial)
+    return replace(file, text="\n".join([*language.FIRST_LINES, *comment, body]))
 
 
 def _shown(trial: Trial, lead: tuple[Result, ...]) -> Shown:
