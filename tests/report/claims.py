@@ -3,6 +3,7 @@
 This shares no code with the analysis. Each method that has a pattern checks the sentences of that form.
 """
 
+import json
 import math
 import re
 from collections import defaultdict
@@ -12,16 +13,19 @@ from statistics import median
 from gemmrepro.analysis.environments import LIBRARY_NAMES
 
 METRICS = {"largest": "max", "mean": "mean", "summed": "sum"}
+VERSION = r"\d+\.\d(?: \(with (?:each of \d drivers|drivers? [\d., and]+)\))?"
 PLACES = (
-    r"(?:[Oo]n the H\d00(?: and the H\d00)? under CUDA \d+\.\d(?:(?:, | and )\d+\.\d)*"
-    r"|[Ii]n all \d+ environments|[Uu]nder \d+ of the \d+ single releases that were tried)"
+    rf"(?:[Oo]n the H\d00(?: and the H\d00)? under CUDA {VERSION}(?:(?:, | and ){VERSION})*"
+    r"|[Ii]n all \d+ environments|[Uu]nder \d+ of the \d+ releases that a bisection tried)"
 )
 PARTS = {
     "WHERE": rf"{PLACES}(?:, and {PLACES})*",
     "SHAPE": r"\d+ x \d+ x \d+(?: with \d+% sparsity)?",
+    "PLACE": r"H\d00, CUDA [\d.]+(?: with driver [\d.]+)?",
     "POINTS": r"[A-Z] = [\d, and to]*\d|[\d%, and to]+% sparsity"
-    r"|(?:all|[\d,]+ of) [\d,]+ values of [A-Z] \(from \d+ to \d+\)",
-    "WHO": r"(?:`[\w+-]+`|(?:[Oo]ur rewrite of [\w-]+|[Aa] model|\w+) \(`[\w+-]+`\)|cuBLASLt|CUTLASS|cuBLAS)",
+    r"|all [\d,]+ values of [A-Z] from \d+ to \d+|[\d,]+ of [\d,]+ values of [A-Z] \(the first is \d+\)",
+    "WHO": r"(?:(?:the simulated )?`[\w+-]+`|(?:[Oo]ur own version of [\w-]+'s kernel|\w+) \(`[\w+-]+`\)"
+    r"|cuBLASLt|CUTLASS|cuBLAS)",
     "NUMBER": r"-?\d(?:[\d,]*\d)?(?:\.\d+)?(?:e[-+]\d+)?",
     "RELEASE": r"\w+ \d[\w.+]*\w(?: \(CUDA [\d.]+\))?",
 }
@@ -59,8 +63,11 @@ class Reader:
         self.symptom, self.series = case.symptom, {each.variant: each for each in case.series}
         self.controls = list(case.document.controls)
         self.rows = {(self.place(r), r["point"], r["implementation"]): r for r in results if r["status"] == "ok"}
+        self.failed = {(self.place(r), r["point"], r["implementation"]) for r in results if r["status"] == "failed"}
         self.pairs = {(self.place(r), r["point"], frozenset([r["left"], r["right"]])): r for r in comparisons}
         self.places = sorted({place for place, _, _ in self.rows})
+        self.whole = {place for place in self.places if "+cublas" not in place[1]}
+        self.drivers = {place: row["driver"] for (place, _, _), row in self.rows.items() if row["driver"]}
         self.subjects, self.variant = self.symptom.subjects, ""
         self.environment = self.point = self.environments = self.control = None
         self.examples = {}  # by variant: the environment and point of its example
@@ -122,24 +129,39 @@ class Reader:
 
     # What the words say.
 
+    def place_named(self, gpu, cuda, driver=None):
+        toolkit = "host" if cuda == "13.0" else cuda
+        return (
+            (gpu, toolkit)
+            if driver in (None, self.drivers.get((gpu, toolkit)))
+            else (gpu, f"{toolkit}+driver-{driver}")
+        )
+
     def named_places(self, text):
-        """And how many single releases are counted without being named."""
-        whole = {place for place in self.places if "+" not in place[1]}
+        """And how many of a bisection's releases are counted without being named."""
         places = set()
         if everywhere := re.match(r"[Ii]n all (\d+)", text):
-            assert int(everywhere[1]) == len(whole)
-            places = whole
-        for gpus, versions in re.findall(
-            r"[Oo]n the (H\d00(?: and the H\d00)?) under CUDA ((?:\d+\.\d|, | and )+)", text
-        ):
+            assert int(everywhere[1]) == len(self.whole)
+            places = set(self.whole)
+        on_machines = rf"[Oo]n the (H\d00(?: and the H\d00)?) under CUDA ((?:{VERSION}|, | and )+)"
+        for gpus, versions in re.findall(on_machines, text):
             for gpu in re.findall(r"H\d00", gpus):
-                places |= {(gpu, "host" if x == "13.0" else x) for x in re.findall(r"\d+\.\d", versions)}
-        single = re.search(r"(\d+) of the (\d+) single releases", text)
-        assert not single or int(single[2]) == len(self.places) - len(whole)
+                for version in re.findall(VERSION, versions):
+                    places |= self.with_its_drivers(gpu, *version.partition(" ")[::2])
+        single = re.search(r"(\d+) of the (\d+) releases", text)
+        assert not single or int(single[2]) == len(self.places) - len(self.whole)
         return places, int(single[1]) if single else 0
 
+    def with_its_drivers(self, gpu, cuda, bracket):
+        plain = self.place_named(gpu, cuda)
+        every = {place for place in self.whole if (place[0], place[1].partition("+")[0]) == plain}
+        if drivers := re.findall(r"\d+\.[\d.]+", bracket):
+            return {self.place_named(gpu, cuda, driver) for driver in drivers}
+        assert len(every) == int(re.search(r"\d", bracket)[0]) if bracket else len(every) <= 1
+        return every or {plain}
+
     def assert_places(self, text, expected):
-        whole = {place for place in expected if "+" not in place[1]}
+        whole = set(expected) & self.whole
         assert self.named_places(text) == (whole, len(expected) - len(whole))
 
     def assert_points(self, text, expected):
@@ -147,12 +169,18 @@ class Reader:
         axis = "sparsity" if "sparsity" in text else re.search(r"[MNK]", text)[0].lower()
         values = sorted(point.axes[axis] for point in points if point.name in expected)
         numbers = [int(each.replace(",", "")) for each in re.findall(r"\d+(?:,\d{3})*", text)]
-        if "values of" in text:
-            assert numbers == [*([] if text.startswith("all") else [len(values)]), len(points), values[0], values[-1]]
-            assert text.startswith("all") == (len(values) == len(points))
+        if text.startswith("all"):
+            assert numbers == [len(values), values[0], values[-1]] and len(values) == len(points)
+        elif "values of" in text:
+            assert numbers == [len(values), len(points), values[0]]
         else:
             ranges = re.findall(r"(\d+)%?(?: to (\d+))?", text)
             assert values == [x for low, high in ranges for x in range(int(low), int(high or low) + 1)]
+
+    def go_to(self, shape, place, variant=None):
+        self.variant = self.variant if variant is None else variant
+        self.environment = self.place_named(*re.findall(r"H\d00|\d+\.[\d.]+", place))
+        self.point = self.point_of(shape)
 
     def point_of(self, shape):
         sizes = [int(each) for each in re.findall(r"\d+", shape)]
@@ -179,41 +207,86 @@ class Reader:
     def reproduced(self, where):
         self.assert_places(where, [place for place in self.places if self.showing(place) & self.own_points()])
 
-    @claim(r"symptom shows <WHERE>, at other shapes than the ticket's")
+    @claim(r"symptom shows at other shapes than its own, <WHERE>\.")
     def nearby(self, where):
+        self.subjects = self.symptom.subjects
         self.environments = [place for place in self.places if self.showing(place)]
         self.assert_places(where, self.environments)
         assert not any(self.showing(place) & self.own_points() for place in self.places)
 
-    @claim(r"symptom shows <WHERE> when its suspected cause is forced")
+    @claim(r"switched on by hand\. That gives the symptom <WHERE>\.")
     def forced(self, where):
         self.assert_places(where, [place for place in self.places if self.showing(place, self.symptom.forced)])
 
-    @claim(r"At the ticket's own <POINTS>, the outputs have the same bits")
+    @claim(r"There the ticket's calls give the same bits at its own <POINTS>")
     def clean_at_own(self, points):
         self.assert_points(points, self.own_points())
         pair = frozenset(self.symptom.subjects)
         assert all(self.pairs[place, x, pair]["identical"] for place in self.environments for x in self.own_points())
 
-    @claim(
-        r"At <SHAPE> \((H\d00), CUDA ([\d.]+)\), <WHO>(?: is wrong\. It differs from| and)? ?<WHO>?( is "
-        r"wrong| differ)?"
-    )
-    def sighting(self, shape, gpu, cuda, one, other, verb):
-        self.environment, self.point = (gpu, "host" if cuda == "13.0" else cuda), self.point_of(shape)
+    @claim(r"At <SHAPE> \(<PLACE>\), <WHO> and <WHO> differ")
+    def difference(self, shape, place, one, other):
+        self.go_to(shape, place)
+        self.subjects = name_in(one), name_in(other)
         self.examples.setdefault(self.variant, (self.environment, self.point))
-        self.subjects = tuple(map(name_in, filter(None, [one, other])))
         assert self.point in self.showing(self.environment)
-        assert self.is_wrong(self.row(self.subjects[0])) == (verb != " differ")
+        assert not any(self.is_wrong(self.row(name)) for name in self.subjects)
 
-    @claim(r"(?:with|and|has|have) a (largest|mean|summed) (?:difference|error) of <NUMBER>(?! against)(?=\.| and a)")
+    @claim(
+        r"At <SHAPE> \(<PLACE>\), <WHO> returns <NUMBER> for `out\[(\d+), (\d+)\]`, where the right answer is "
+        r"<NUMBER>(?:\. It differs from <WHO>)?"
+    )
+    def wrong_element(self, shape, place, who, got, i, j, exact, other):
+        self.go_to(shape, place)
+        self.subjects = tuple(map(name_in, filter(None, [who, other])))
+        self.examples.setdefault(self.variant, (self.environment, self.point))
+        row = self.row(self.subjects[0])
+        element = json.loads(row["element"])
+        assert self.is_wrong(row) and self.point in self.showing(self.environment)
+        assert (element["index"], f"{element['got']:.9g}", f"{element['exact']:.9g}") == ([int(i), int(j)], got, exact)
+
+    @claim(r"At <POINTS>, <WHERE>, up to <NUMBER> of the output's <NUMBER> elements are NaN or infinite")
+    def not_finite(self, points, where, most, size):
+        (place,), _ = self.named_places(where)
+        rows = [row for point in self.ran(place) if (row := self.row(self.subjects[0], place, point))["non_finite"]]
+        self.assert_points(points, {row["point"] for row in rows})
+        worst = max(rows, key=lambda row: row["non_finite"])
+        assert (worst["non_finite"], worst["m"] * worst["n"]) == (value_of(most), value_of(size))
+
+    @claim(r"`([\w-]+)` leaves out K mod splits terms.*? (?:all|the) <NUMBER> of its (?:<NUMBER> )?wrong outputs")
+    def loss(self, name, count, total):
+        wrong = [row for key, row in self.rows.items() if key[2] == name and self.is_wrong(row)]
+        counted = [row for row in wrong if {"terms", "equal-terms"} & {x["code"] for x in json.loads(row["reasons"])}]
+        assert (len(counted), len(wrong)) == (value_of(count), value_of(total or count))
+        # Each term of the main sweep is 1.
+        assert all(row["max_error"] == row["k"] % row["split_k"] for row in wrong if not row["variant"])
+
+    @claim(r"At <SHAPE> \(<PLACE>\)(?: in the variant `([\w-]+)`)?, (?=both sides|neither has)")
+    def explained(self, shape, place, variant):
+        self.go_to(shape, place, variant or "")
+        self.subjects = self.symptom.subjects
+
+    @claim(r"At <SHAPE> \(<PLACE>\), <WHO> (has a defect|is wrong: it uses lower precision that its settings forbid)\.")
+    def diagnosed(self, shape, place, who, verdict):
+        self.go_to(shape, place)
+        row = self.row(name_in(who))
+        assert row["verdict"] == "defect" if verdict == "has a defect" else row["permitted"] is False
+
+    @claim(r"(?:with|and|has|have) a (largest|mean|summed) (?:difference|error) of <NUMBER>(?! against)(?=[.,]| and a)")
     def size(self, metric, number):
         assert_rounds_to(self.figure(metric, self.subjects, self.environment, self.point), number)
 
-    @claim(r"The ticket has <NUMBER>(?: and <NUMBER>)?( at its own shape)?")
+    @claim(r"The ticket reports <NUMBER>(?: and <NUMBER>)?( at its own shape)?")
     def tickets_figure(self, one, other, elsewhere):
         assert [value_of(each) for each in (one, other) if each] == list(self.symptom.reported.values())
         assert (self.point in self.own_points()) != bool(elsewhere)
+
+    @claim(r", as the ticket says")
+    def same_figure(self):
+        assert self.point in self.own_points()
+        for word, metric in METRICS.items():
+            if reported := self.symptom.reported.get(f"{metric}_diff"):
+                assert round(self.figure(word, self.subjects, self.environment, self.point), 2) == reported
 
     @claim(r"All (\d+) of the ticket's figures come out to the last digit")
     def every_figure(self, count):
@@ -234,9 +307,9 @@ class Reader:
         assert row["verdict"] == {"has": "defect", "uses": "reduced-precision", "is": "rounding"}[verdict.split()[0]]
         assert_rounds_to(row["max_error"], number)
 
-    @claim(r"[Bb]oth sides are right at <SHAPE>")
-    def both_right(self, shape):
-        assert {self.row(name, point=self.point_of(shape))["verdict"] for name in self.subjects} == {"rounding"}
+    @claim(r"both sides are right")
+    def both_right(self):
+        assert {self.row(name)["verdict"] for name in self.subjects} == {"rounding"}
 
     @claim(r"<WHO> uses lower precision, which its settings allow")
     def allowed(self, who):
@@ -257,18 +330,11 @@ class Reader:
         self.variant = variant or ""
         self.point = self.point_of(shape)
 
-    @claim(r"`out\[(\d+), (\d+)\]` is <NUMBER>, and the exact value is <NUMBER>")
-    def element(self, row, column, got, exact):
-        elements = [x["element"] for key, x in self.rows.items() if key[1] == self.point and self.is_wrong(x)]
-        stored = [re.search(r'"index": \[(\d+), (\d+)\].*"got": (.*?), "exact": (.*?),', each) for each in elements]
-        said = (row, column, got, exact)
-        assert said in [(x[1], x[2], f"{float(x[3]):.9g}", f"{float(x[4]):.9g}") for x in stored]
-
     @claim(
-        r"It shows where (.*?)\. (?:Here .*?K\. )?<WHERE>, it showed at all (\d+) such shapes that ran, and "
-        r"at none of the other <NUMBER>"
+        r"<WHERE>, `[\w-]+` is wrong where (.*?)\. That is so at all (\d+) such shapes that ran, and at none of the "
+        r"other <NUMBER>"
     )
-    def rule(self, condition, where, inside, outside):
+    def rule(self, where, condition, inside, outside):
         (place,), _ = self.named_places(where)
         python = re.sub(
             r"(floor\(K / splits\)|K / \d+|K) is (a|no) multiple of (\w+)", r"(\1 % \3 == 0) is \2", condition
@@ -283,8 +349,8 @@ class Reader:
         assert (len(self.showing(place)), len(self.ran(place))) == (int(inside), int(inside) + value_of(outside))
 
     @claim(
-        r"<WHERE>, (it|(?:`[\w-]+` against `[\w-]+`(?: and )?)+) shows?(?: it)? at <POINTS>(?:, and not at "
-        r"(?:the other <NUMBER>|<POINTS>))?"
+        r"<WHERE>, (`[\w-]+` is wrong|(?:`[\w-]+` against `[\w-]+`(?: and )?)+ shows? the symptom) at <POINTS>"
+        r"(?:, and not at (?:the other <NUMBER>|<POINTS>))?"
     )
     def spread(self, where, pairs, points, others, clean):
         for place in self.named_places(where)[0]:
@@ -304,28 +370,35 @@ class Reader:
     def allclose(self, atol, rtol):
         assert (self.symptom.allclose.atol, self.symptom.allclose.rtol) == (float(atol), float(rtol))
 
-    @claim(r"(?:The following is for|the same change for) `([\w-]+)` against `([\w-]+)`")
+    @claim(r"(?:For|the same change for) `([\w-]+)` against `([\w-]+)`")
     def other_subjects(self, *subjects):
         self.subjects = subjects
 
     @claim(
-        r"tested on the H100, the last (?:good one|without it) is <RELEASE>, and the first (?:bad one|with "
+        r"tested on the H100, the last (?:good one|without the symptom) is <RELEASE>, and the first (?:bad one|with "
         r"it) is <RELEASE>"
     )
     def begins(self, good, bad):
         self.boundary(good, bad)
 
-    @claim(r"It still shows in <RELEASE>, and is gone in <RELEASE>")
+    @claim(r"symptom still shows in <RELEASE>, and is gone in <RELEASE>")
     def ends(self, bad, good):
         self.boundary(good, bad)
 
+    @claim(r"Those two were compared only at <POINTS>")
+    def compared_at(self, points):
+        self.assert_points(points, self.ran(self.environments[0]) & self.ran(self.environments[1]))
+
     def boundary(self, good, bad):
+        self.environments = [self.release(good), self.release(bad)]
         assert self.showing(self.release(bad)) and self.ran(self.release(good)) and not self.showing(self.release(good))
         if "CUDA" not in good:  # no release that was tried may lie between the two
-            order = sorted((x for x in self.places if "+" in x[1]), key=lambda x: [*map(int, re.findall(r"\d+", x[1]))])
+            order = sorted(
+                (x for x in self.places if x not in self.whole), key=lambda x: [*map(int, re.findall(r"\d+", x[1]))]
+            )
             assert abs(order.index(self.release(good)) - order.index(self.release(bad))) == 1
 
-    @claim(r"(?:It is gone again in|On the H100 you can also use) <RELEASE>(?: or <RELEASE>)?")
+    @claim(r"symptom is gone again in <RELEASE>")
     def free_of_it(self, *releases):
         for place in map(self.release, filter(None, releases)):
             assert self.ran(place) and not self.showing(place)
@@ -343,27 +416,39 @@ class Reader:
                 assert after in str(new[column]) and any(before in str(old[column]) for old in earlier)
 
     @claim(
-        r"Under CUDA 13.0, the H100 and the H200 (give the same bits|both show it, but (\d+) shapes|show it "
-        r"at the same|are both free)"
+        r"From (?:CUDA|driver|the) ([\w.]+) to (?:CUDA|driver|the) ([\w.]+)"
+        r"(?: under CUDA (\d+\.\d))?(?: on the (H\d00))?, "
+        r"(?:no bit changed in|<NUMBER> of) <NUMBER> outputs(?: changed)?(?:, all from ([^.]+))?\."
+        r"(?: Of those,(?: <NUMBER> became wrong)?(?: and)?(?: <NUMBER> became right)?\.)?"
+        r"(?: The driver compiled the kernels of <NUMBER> of the [\d,]+ from PTX)?"
     )
-    def machines(self, words, count):
-        one, other = (self.showing((gpu, "host")) for gpu in ("H100", "H200"))
-        assert len(one ^ other) == int(count or 0) and bool(one) != ("free" in words)
-        jobs = [(point, name) for point in self.ran(("H100", "host")) for name in self.subjects]
-        outputs = [[self.rows[(gpu, "host"), *job]["output_sha256"] for job in jobs] for gpu in ("H100", "H200")]
-        assert (outputs[0] == outputs[1]) == ("same bits" in words)
+    def step(self, before, after, cuda, gpu, changed, total, names, wrong, right, ptx):
+        ends = [(gpu, cuda, end) if gpu and cuda else (gpu, end) if gpu else (end, cuda) for end in (before, after)]
+        old, new = (
+            {key[1:]: row for key, row in self.rows.items() if key[0] == place and row["origin"] == "measured"}
+            for place in (self.place_named(*end) for end in ends)
+        )
+        pairs = [(old[job], new[job]) for job in old.keys() & new.keys()]
+        differing = [(x, y) for x, y in pairs if x["output_sha256"] != y["output_sha256"]]
+        turns = [self.is_wrong(y) - self.is_wrong(x) for x, y in differing]
+        counts = [len(differing), len(pairs), turns.count(1), turns.count(-1)]
+        assert counts == [value_of(each or "0") for each in (changed, total, wrong, right)]
+        assert not names or set(re.findall("`(.*?)`", names)) == {x["implementation"] for x, _ in differing}
+        if gpu and cuda:
+            assert value_of(ptx or "0") == sum(bool(x["ptx"]) for x, _ in pairs)
+            assert all((x["libraries"], x["container"]) == (y["libraries"], y["container"]) for x, y in pairs)
 
     @claim(r"It ran only <WHERE>, so")
     def only_one(self, where):
         self.assert_places(where, [place for place in self.places if self.ran(place)])
 
-    @claim(r"It shows under every version tested: ((?:CUDA \d+\.\d(?:, | and )?)+)")
-    def every_version(self, versions):
+    @claim(r"shows under every version tested, which is <WHERE>")
+    def every_version(self, where):
         tested = [place for place in self.places if self.ran(place)]
         assert all(map(self.showing, tested))
-        assert {toolkit.replace("host", "13.0") for _, toolkit in tested} == set(re.findall(r"\d+\.\d", versions))
+        self.assert_places(where, tested)
 
-    @claim(r"The bits of (.*?) are the same under each")
+    @claim(r"The bits of (.*?) are the same in each")
     def steady(self, names):
         for name in re.findall(r"`(.*?)`", names):
             hashes = defaultdict(set)
@@ -372,11 +457,11 @@ class Reader:
                     hashes[point].add(row["output_sha256"])
             assert all(len(each) == 1 for each in hashes.values())
 
-    @claim(r"<WHERE>,(?= that | it did| it makes| it removes| the same change)")
+    @claim(r"<WHERE>,(?= that | the same change| the case's)")
     def control_ran(self, where):
         self.environments = self.named_places(where)[0]
 
-    @claim(r"(makes the two outputs equal|removes the symptom)(?: at all <NUMBER> shapes that ran)?")
+    @claim(r"(makes the two outputs equal|removes the symptom|fixes it)(?: at all <NUMBER> shapes that ran)?")
     def removes(self, effect, count):
         def cures(place):
             after = self.controlled()
@@ -387,7 +472,7 @@ class Reader:
             ):
                 return False
             pairs = (self.pairs[place, point, frozenset(after)] for point in self.ran(place, after))
-            return effect == "removes the symptom" or all(pair["identical"] for pair in pairs)
+            return effect != "makes the two outputs equal" or all(pair["identical"] for pair in pairs)
 
         for control in self.controls:
             self.control = control
@@ -413,7 +498,7 @@ class Reader:
         raise AssertionError("no control does that")
 
     @claim(
-        r"call takes (?:roughly <NUMBER> to <NUMBER> times as long, and )?(?:<NUMBER> times|about as "
+        r"call takes (?:<NUMBER> to <NUMBER> times as long, and )?(?:<NUMBER> times|about as "
         r"long)|call is <NUMBER> times faster"
     )
     def cost(self, least, most, middle, faster):
@@ -431,10 +516,30 @@ class Reader:
                 assert_rounds_to(value, number)
         assert middle or faster or 1 / 1.1 <= median(ratios) <= 1.1
 
-    @claim(r"The bug in <WHO> does not show <WHERE>\.")
-    def bug_free(self, who, where):
-        name = (name_in(who),)
-        self.assert_places(where, [x for x in self.places if self.ran(x, name) and not self.showing(x, name)])
+    @claim(r"`([\w-]+)` is right at <POINTS>, <WHERE>\.(?: That is with \w+ (\d[\w.+, ]*)\.(?= |$))?")
+    def clean_run(self, name, points, where, versions):
+        clean = [x for x in self.whole if self.ran(x, (name,)) and not self.showing(x, (name,))]
+        self.assert_places(where, clean)
+        for place in clean:
+            self.assert_points(points, self.ran(place, (name,)))
+        rows = (row for key, row in self.rows.items() if key[0] in clean and key[2] == name)
+        assert set(re.split(", | and ", versions)) <= {each["version"] for row in rows for each in row["libraries"]}
+
+    @claim(r"`([\w-]+)` is right at <POINTS> with cuBLAS (\d[\d., and]*)\. No other shape ran there")
+    def clean_releases(self, name, points, versions):
+        for place in (self.release(f"cuBLAS {version}") for version in re.split(", | and ", versions)):
+            assert not self.showing(place, (name,))
+            self.assert_points(points, self.ran(place, (name,)))
+
+    @claim(r"At <POINTS> they differ, but by less than the symptom")
+    def lesser(self, points):
+        pair = frozenset(self.subjects)
+        differing = {x for x in self.ran(self.environment) if not self.pairs[self.environment, x, pair]["identical"]}
+        self.assert_points(points, differing - self.showing(self.environment))
+
+    @claim(r"`([\w-]+)` crashes at <POINTS>")
+    def crashes(self, name, points):
+        self.assert_points(points, {key[1] for key in self.failed if (key[0], key[2]) == (self.environment, name)})
 
     @claim(r"^(`[\w-]+`(?: against `[\w-]+`)?) (shows|is free of) the symptom at <POINTS>")
     def evidence(self, subjects, verb, points):

@@ -25,7 +25,7 @@ def without_quotations(text, name):
             quoted |= {backend.label, backend.known_cause(["partials"])}
     for trial in recorded_findings(name).trials:
         for change in (change for setting in trial.settings for change in setting.changes):
-            quoted |= {change.code, change.rest}
+            quoted |= {change.verb if any(map(str.isdigit, change.verb)) else "", change.code, change.rest}
     for quotation in sorted(filter(None, quoted), key=len, reverse=True):
         text = text.replace(quotation, "QUOTED")
     return text
@@ -65,9 +65,11 @@ def test_the_rows_bear_out_each_figure_and_comparison(name):
         ("shapes.text", "114 of 7,499", "115 of 7,499"),
         ("shapes.text", "a multiple of 64", "a multiple of 128"),
         ("versions.text", "first bad one is cuBLAS 12.6.3.3", "first bad one is cuBLAS 12.6.4.1"),
-        ("versions.text", "both show it, but 20 shapes", "show it at the same shapes"),
+        ("versions.text", "15 became wrong and 5", "5 became wrong and 15"),
+        ("versions.text", "compared only at K = 11528", "compared only at K = 11520"),
+        ("advice.text", "under CUDA 12.0 and 12.4.", "under CUDA 12.4."),
         ("advice.text", "from 40 to 0", "from 8 to 0"),
-        ("advice.text", "roughly 0.34 to 14.7 times as long, and ", ""),
+        ("advice.text", "times as long, and ", "times as long, and 1"),
     ],
 )
 def test_a_wrong_claim_is_caught(part, right, wrong):

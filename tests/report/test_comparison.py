@@ -49,10 +49,10 @@ def test_a_toolkit_is_compared_under_one_driver_and_a_driver_under_one_toolkit()
 
 
 def test_where_no_bit_changed_the_page_and_the_terminal_say_over_how_many_outputs():
-    groups, columns, first, _, total = table(lambda row: None, ours(OTHER_BITS, "host"))
+    groups, columns, _, steady, total = table(lambda row: None, ours(OTHER_BITS, "host"))
     assert groups[1:] == ["H100, driver 580.95.05", "H100, CUDA 12.6"]
     assert columns[4:6] == ["CUDA 13.0 against CUDA 12.6", "Driver 590.48.01 against 580.95.05"]
-    assert all(cell.endswith("no bit changed in 8 outputs") for cell in first[3:])
+    assert all(cell.endswith("no bit changed in 8 outputs") for cell in steady[3:])
     assert total[3:] == [
         "no bit changed in 16 outputs",
         "1 of 16 outputs changed",

@@ -31,7 +31,7 @@ def test_each_ticket_has_its_verdict():
         "padded-linear": "The ticket's difference is harmless, but another call has a bug.",
         "simt-fp32": "Not a bug: the two only round differently.",
         "small-m-bf16": "Not a bug: cuBLAS uses lower precision, as it is allowed to.",
-        "sparse-50": "Bug: our rewrite of Flash-LLM gives wrong results.",
+        "sparse-50": "Bug in Flash-LLM, reproduced with our own version of its kernel.",
         "split-k-tail": "Bug: cuBLASLt gives wrong results.",
     }
 
@@ -55,13 +55,15 @@ def test_split_k_tail_has_both_boundaries_and_needs_a_workspace():
         ("12.4+cublas-12.6.1.4", "12.4+cublas-12.6.3.3"),
         ("13.0+cublas-13.8.0.4", "13.0+cublas-13.7.0.27"),
     ]
-    assert {(row["k"], row["implementation"]) for row in rows if "+" in row["toolkit"]} == {(11528, "cublaslt")}
-    assert "under 5 of the 11 single releases" in say("verdict.summary", found) and not found.gaps
+    assert {(row["k"], row["implementation"]) for row in rows if "+cublas" in row["toolkit"]} == {(11528, "cublaslt")}
+    assert "under 5 of the 11 releases" in say("verdict.summary", found) and not found.gaps
     assert "114 of 7,499" in say("shapes.text", found) and "k = 11520 to 11527" in say("why.text", found)
     assert "`workspaceSizeInBytes = 0`" in say("advice.text", found)
     versions = say("versions.text", found)
     assert versions.startswith("Of the versions tested") and "the first bad one is cuBLAS 12.6.3.3" in versions
-    assert "20 shapes show it on only one of them" in versions
+    assert "15 became wrong and 5 became right" in versions
+    assert "leaves out K mod splits terms" in say("why.text", found)
+    assert "13.8.2.12 and 13.11.0.59. No other shape ran there" in say("advice.text", found)
     details = " ".join(detail.value for detail in found.calls[0].description.details)
     assert all(part in details for part in ("CUDA_R_32F", "CUBLAS_COMPUTE_32F", "CUBLASLT_ORDER_ROW", "32 MiB"))
     (rule,) = (each.rule for each in found.rules)
@@ -89,11 +91,11 @@ def test_padded_linear_differs_only_outside_the_tickets_range():
     # Torch 2.6 does not pass the ban on reduced-precision reduction to cuBLASLt: PyTorch pull request 153095.
     forbidden = [(r["toolkit"], r["implementation"], r["m"], r["reduction"]) for r in rows if r["permitted"] is False]
     assert forbidden == [("12.4", "linear", 1, "output-type")]
-    assert "M = 1661 to 1760, the outputs have the same bits" in say("verdict.summary", found)
+    assert "the same bits at its own M = 1661 to 1760" in say("verdict.summary", found)
     assert "does not help" in say("advice.text", found)  # under 12.4, which must not go unsaid
     assert "exactly zero" in say("why.text", found) and "makes the two outputs equal" in say("advice.text", found)
     cells = [(say("outcomes.tone", each), say("outcomes.word", each)) for each in found.outcomes[:3]]
-    assert cells == [("absent", "Ticket's call not run"), ("wrong", "Wrong"), ("harmless", "Harmless")]
+    assert cells == [("absent", "Partly run"), ("wrong", "Wrong"), ("harmless", "Harmless")]
 
 
 def test_the_sparse_rewrite_gives_the_tickets_totals_and_its_correction_is_clean():
@@ -137,6 +139,7 @@ def test_block_scales_are_wrong_unless_they_need_no_padding_or_get_it():
     assert {row["status"] for row in rows if row["toolkit"] != "host"} == {"unsupported"}  # torch 2.7 has no such call
     assert "where K / 128 is no multiple of 4." in say("shapes.text", found)
     assert "at all 8 such shapes that ran, and at none of the other 3." in say("shapes.text", found)
+    assert "of the output's 4,096 elements are NaN or infinite" in say("verdict.summary", found)
     for row in (row for row in rows if row["toolkit"] == "host"):
         is_misread = not row["control"] and row["n"] > 128 and row["k"] // 128 % 4 != 0
         assert (row["verdict"], row["permitted"]) == (("defect", None) if is_misread else ("reduced-precision", True))

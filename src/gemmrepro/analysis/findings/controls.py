@@ -112,7 +112,7 @@ def _trials_of(data: CaseResults, control: str, check: Check, sweeps: pd.DataFra
             effect=effect,
             points=here["point"].nunique(),
             bad_points=here[here["shows_after"] | here["at_fault_after"]]["point"].nunique(),
-            mends=effect == "removes" and bool(here["at_fault"].any()),
+            mends=effect == "removes" and _mends(here),
             still_differs=bool(here["shows_after"].any()),
             same_bits=bool(here["identical_after"].all()),
             size=_size(data, here),
@@ -135,14 +135,21 @@ def _effect(data: CaseResults, ran: pd.DataFrame, needed: int) -> Effect:
     if len(cured_or_not) < needed or cured_or_not["unclear_after"].any() or fails_otherwise.any():
         return "breaks" if ran["failed_after"].any() else "unclear"
     if not ran["at_fault_after"].any():
-        if ran["at_fault"].any():  # what matters is then the wrong output, and not whether a last bit still differs
-            return "unclear" if ran["unjudged_after"][ran["at_fault"]].any() else "removes"
-        if not ran["shows_after"].any():
+        # Once a wrong output is right, it does not matter whether a last bit still differs.
+        if _mends(ran) or not ran["shows_after"].any():
             return "removes"
+        if ran["at_fault"].any():
+            return "unclear"
         size = _size(data, ran)
         if size and 0 < size.after <= _NARROWER * size.before:
             return "narrows"
     return "no-effect" if cured_or_not["shows_after"].all() else "partly"
+
+
+def _mends(ran: pd.DataFrame) -> bool:
+    """Whether some outputs were wrong without the control, and each of those is known to be right with it."""
+    was_wrong = ran[ran["at_fault"]]
+    return len(was_wrong) > 0 and not (was_wrong["at_fault_after"] | was_wrong["unjudged_after"]).any()
 
 
 def _size(data: CaseResults, ran: pd.DataFrame) -> Size | None:

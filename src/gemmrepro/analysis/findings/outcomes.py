@@ -39,7 +39,7 @@ class Outcome:
     kind: Kind
     check: Check | None  # the best example here. None if none of the ticket's points ran
     points: Points | None  # where that check's subjects show the symptom, or else where they do not
-    lesser: LesserDifference | None  # of that check's subjects
+    lesser: LesserDifference | None  # of that check's subjects, if they do not show the symptom
     release: Release | None
     bug: Fault | None  # of one of the ticket's implementations, at any point
     other_faults: list[Fault]  # wrong outputs of the other implementations, and failed jobs
@@ -110,7 +110,7 @@ def _outcome(data: CaseResults, environment: Environment, faults: list[Fault], a
         sweep = data.sweep_of(check, checks)
         is_alike = (sweep["shows"] == bool(check.shows)) & (sweep["unclear"] == (check.shows is None))
         points = data.points_of(sweep[is_alike])
-        lesser = _lesser(data, sweep)
+        lesser = None if check.shows else _lesser(data, sweep)
         release = release_of(check.suspect, environment)
     return Outcome(
         environment=environment,
