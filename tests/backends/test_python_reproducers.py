@@ -30,6 +30,7 @@ def run_reproducer(case, tolerance, change=lambda text: text):
     element = {"index": [0] * len(series.problem.out_shape), "got": 0, "exact": 0, "allowed": 0}
     limits = {"element": json.dumps(element), "tolerance": json.dumps({"atol": tolerance, "rtol": 0.01})}
     row = limits | {"guard_bytes": 0, "permitted": True, "libraries": [], "gpu": "", "toolkit": "host"}
+    row |= {"machine": "cpu", "implementation": "it", "variant": "", "status": "ok"}
     text = write(case, Trial(series, point, series.implementations[:1], passing=[row])).text
     assert "gemmrepro" not in text
     with pytest.raises(SystemExit) as ended:

@@ -256,7 +256,9 @@ class Reader:
     @claim(r"`([\w-]+)` leaves out K mod splits terms.*? (?:all|the) <NUMBER> of its (?:<NUMBER> )?wrong outputs")
     def loss(self, name, count, total):
         wrong = [row for key, row in self.rows.items() if key[2] == name and self.is_wrong(row)]
-        counted = [row for row in wrong if {"terms", "equal-terms"} & {x["code"] for x in json.loads(row["reasons"])}]
+        counted = [
+            row for row in wrong if {"terms", "equal-terms"} & {x["code"] for x in json.loads(row["reasons"] or "[]")}
+        ]
         assert (len(counted), len(wrong)) == (value_of(count), value_of(total or count))
         # Each term of the main sweep is 1.
         assert all(row["max_error"] == row["k"] % row["split_k"] for row in wrong if not row["variant"])

@@ -80,7 +80,7 @@ def _head(outcome: Outcome) -> str:
 def _line(outcome: Outcome, findings: Findings) -> str:
     cells = [
         say("outcomes.word", outcome),
-        say("phrases.libraries", outcome.environment),
+        say("phrases.software_loaded", outcome.environment),
         say("outcomes.evidence", outcome, findings),
     ]
     return f"{_head(outcome)} {' | '.join(map(markdown, cells))} |"
