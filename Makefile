@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Each core has a test process of its own, so BLAS's threads would only get in each other's way.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: report install test test-slow
+.PHONY: report install test test-slow test-floors
 
 report: .venv/.installed
 	$(BIN)/snakemake --cores 1 report
@@ -21,6 +21,11 @@ test: .venv/.installed-for-tests
 test-slow: .venv/.installed-for-tests
 	$(PYTEST) -m slow
 
+# The commands and the report, with the oldest release of each package that pyproject.toml admits.
+test-floors: .venv/.installed-floors
+	PYTHONPATH=$(CURDIR)/.venv/floors $(PYTEST) -m "not slow" tests/test_commands_start.py tests/testing/checking \
+	    tests/operation tests/cases tests/analysis tests/report/test_recorded.py
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
@@ -34,4 +39,11 @@ $(BIN)/pip:
 
 .venv/.installed-for-tests: .venv/.installed requirements-test.txt
 	$(BIN)/pip install --quiet --requirement requirements-test.txt --editable '.[test]'
+	@touch $@
+
+# They go in a folder of their own, which the tests put in front of the pinned releases.
+.venv/.installed-floors: .venv/.installed-for-tests
+	rm -rf .venv/floors
+	sed -n '/^dependencies/,/^]/ s/^ *"\([^>"]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > .venv/floors.txt
+	$(BIN)/pip install --quiet --no-compile --target .venv/floors --requirement .venv/floors.txt
 	@touch $@

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 from importlib.metadata import distribution, version
 from pathlib import Path
 
@@ -75,6 +76,13 @@ def test_the_command_says_what_a_light_install_lacks(tmp_path):
 @pytest.mark.slow
 def test_hunt_capture_and_compare_need_only_torch_as_well(tmp_path):
     assert "wrong where K > 32" in run_with_only(["numpy", "ml_dtypes", "torch"], WITH_TORCH, tmp_path)
+
+
+def test_the_light_install_asks_for_the_releases_that_the_full_one_does():
+    root = Path(__file__).parents[1]
+    needed = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
+    numpy, ml_dtypes = (next(each for each in needed if each.startswith(name)) for name in ("numpy", "ml_dtypes"))
+    assert f'pip install "{numpy}" "{ml_dtypes}"' in (root / "docs/installing.md").read_text()
 
 
 def test_the_command_tells_its_version():
