@@ -129,6 +129,17 @@ def test_no_planted_secret_is_in_anything_that_is_shared(seed, monkeypatch):
     assert {secrets["shell"], secrets["env"]} <= leaks(planted, log) and "Traceback" in shown
 
 
+def test_a_cause_does_not_quote_private_values():
+    np.save("bias.npy", np.full(20, 731.0625, np.float32))
+    case = project(Path(), CASE.replace("[32, 40]", "40") + "bias: {file: ../../bias.npy}\n")
+    right = "def right(a, b, bias):\n    return a @ b + bias\n"
+    case.with_name("kernels.py").write_text(f"{right}def drops_tail(a, b, bias):\n    return a @ b * 0 + bias[0] + 1")
+    assert "732.06" in gemmrepro("run", case)[1].partition("cause")[2].partition("element")[0]
+    assert gemmrepro("evidence", case, "-o", ".")[0] == 0
+    assert b"732.06" not in unpacked("tail.zip", Path("tail.zip").read_bytes())
+    assert "**Bug: " in Path("tail.md").read_text()
+
+
 def test_the_exception_of_an_import_is_shown_and_not_stored(monkeypatch):
     monkeypatch.setenv("DB", "Zq8rT2mWx91LpA")
     case = project(Path())

@@ -119,6 +119,19 @@ def test_a_judge_that_words_a_cause_otherwise_must_be_another_builds(bundle, sam
     assert gemmrepro("verify", bundle)[0] == (1 if same_build else 0)
 
 
+@pytest.mark.parametrize(
+    ("verdict", "explanations", "status"), [("rounding", [["partials"]], 0), ("defect", [["partials"]], 3)]
+)
+def test_a_stricter_judge_refutes_no_earlier_bundle(bundle, same_build, monkeypatch, verdict, explanations, status):
+    def stricter(*arguments, judge=rejudging.judged, **options):
+        found = judge(*arguments, **options)
+        return replace(found, verdict="inconclusive", explanations=explanations) if found.verdict == verdict else found
+
+    monkeypatch.setattr(rejudging, "judged", stricter)
+    exit_status, output = gemmrepro("verify", bundle)
+    assert (exit_status, "is now judged as inconclusive" in output) == ((1, False) if same_build else (status, True))
+
+
 def test_without_its_output_a_defect_is_not_verified_and_cannot_be_called_flawless(bundle):
     status, output = gemmrepro("verify", forged(bundle, drop_outputs=True))
     assert status == 3 and "These 1 rest on hashes alone" in output and "mine at K = 40" in output

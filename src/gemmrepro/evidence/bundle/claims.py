@@ -8,7 +8,7 @@ import numpy as np
 
 from gemmrepro.errors import InputError
 from gemmrepro.judge.exact import exact_piece
-from gemmrepro.judge.judgement import Element, Judgement
+from gemmrepro.judge.judgement import HEALTHY, Element, Judgement
 from gemmrepro.operation.complex import as_real, interleaved, is_complex
 from gemmrepro.operation.formats import Array
 from gemmrepro.operation.groups import cut_axis, split_groups
@@ -39,7 +39,8 @@ def same(claimed: Any, found: Any, within: float = _RELATIVE) -> bool:
 def agree(one: Judgement, other: Judgement) -> bool:
     """Two screens of the same bytes, which judges of two releases may have made."""
     verdicts = {one.verdict, other.verdict} - {"inconclusive"}
-    return one == other or (len(verdicts) < 2 and same(asdict(one.errors), asdict(other.errors)))
+    is_one_answer = len(verdicts) < 2 or verdicts <= set(HEALTHY)
+    return one == other or (is_one_answer and same(asdict(one.errors), asdict(other.errors)))
 
 
 def disputed(
@@ -47,8 +48,8 @@ def disputed(
 ) -> tuple[list[str], list[str]]:
     """What is wrong with `claim`, and what merely differs. `strictly` is for a claim that this very code made."""
     failures, remarks = list[str](), list[str]()
-    if claim.verdict == "inconclusive" != found.verdict and not strictly:
-        remarks.append(f"an output that was inconclusive is now judged as {found.verdict}")
+    if claim.verdict != found.verdict and not strictly and _may_be_revised(claim, found):
+        remarks.append(f"an output that was judged as {claim.verdict} is now judged as {found.verdict}")
     elif claim.verdict != found.verdict:
         failures.append(f"the verdict is given as {claim.verdict}, but it is {found.verdict}")
     within = _RELATIVE_FP64 if out.dtype == np.float64 else _RELATIVE
@@ -62,7 +63,7 @@ def disputed(
     plan, new_plan = (each.replay.plan if each.replay else None for each in (claim, found))
     if plan and plan != new_plan and not _replays(plan, operands, out):
         failures.append(f"the plan {plan!r:.200} does not give its bits")
-    elif claim.verdict == "reduced-precision" and not _has_its_narrow_steps(claim, found, operands):
+    elif claim.verdict == "reduced-precision" and not _has_its_narrow_steps(claim, found, operands, strictly):
         failures.append("it does not take the narrow steps that are claimed")
     if new_plan and plan != new_plan:
         remarks.append("the judge now finds another plan for some outputs; each plan that is claimed was replayed")
@@ -73,7 +74,22 @@ def disputed(
     return failures, remarks
 
 
-def _has_its_narrow_steps(claim: Judgement, found: Judgement, operands: Operands) -> bool:
+def is_left_open(claim: Judgement, found: Judgement) -> bool:
+    """Whether today's judge neither refutes the claim nor finds the grounds that an earlier one had.
+
+    A replay, or an unusual kernel that errs as much, were grounds for a healthy verdict. They are still there.
+    """
+    has_its_grounds = claim.verdict in HEALTHY and bool(claim.replay or found.explanations)
+    return found.verdict == "inconclusive" != claim.verdict and not has_its_grounds
+
+
+def _may_be_revised(claim: Judgement, found: Judgement) -> bool:
+    """A later judge may settle an output, ask more of one, or name a narrow step that an earlier one did not know."""
+    verdicts = (claim.verdict, found.verdict)
+    return "inconclusive" in verdicts or verdicts == ("rounding", "reduced-precision")
+
+
+def _has_its_narrow_steps(claim: Judgement, found: Judgement, operands: Operands, strictly: bool) -> bool:
     """They decide whether a call broke its promise. With no plan, a judgement lists all that would explain it."""
     if claim.narrow == found.narrow:
         return True
@@ -83,7 +99,7 @@ def _has_its_narrow_steps(claim: Judgement, found: Judgement, operands: Operands
     steps = set(found.narrow)
     if claim.basis is None:  # of version 1, which could not name the steps that came later
         steps &= _STEPS_OF_VERSION_1
-    return set(claim.narrow) >= steps
+    return set(claim.narrow) >= steps or (not strictly and bool(steps & set(claim.narrow)))
 
 
 def _is_there(element: Element, operands: Operands, out: Array) -> bool:

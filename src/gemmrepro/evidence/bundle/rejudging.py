@@ -9,10 +9,11 @@ import numpy as np
 from gemmrepro.analysis.verdicts import Kept, kept_outputs
 from gemmrepro.errors import InputError
 from gemmrepro.evidence.bundle import limits
-from gemmrepro.evidence.bundle.claims import agree, disputed, same
+from gemmrepro.evidence.bundle.claims import agree, disputed, is_left_open, same
 from gemmrepro.evidence.bundle.contents import Contents, jobs_of
 from gemmrepro.judge.exact import exact
 from gemmrepro.judge.judgement import Errors, Judgement
+from gemmrepro.judge.passing import held_to
 from gemmrepro.operation.difference import difference
 from gemmrepro.operation.formats import FORMATS, Array, round_to
 from gemmrepro.operation.hashing import bytes_sha256
@@ -38,6 +39,7 @@ class Rejudging:
     judged: set[Key] = field(default_factory=set)
     failures: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    left_open: list[str] = field(default_factory=list)  # the implementations whose verdicts are now inconclusive
     _jobs: dict[Key, dict[str, Implementation]] = field(default_factory=dict)  # those that gave each output, by name
 
     def run(self) -> None:
@@ -120,7 +122,10 @@ class Rejudging:
             failures, remarks = disputed(claim, found, operands, out, strictly=self.same_build and search)
             self.remarks += remarks
             for job in self._jobs[key].values():
-                if {claim.permitted_by(job.permitted), found.permitted_by(job.permitted)} == {True, False}:
+                was, now = held_to(claim, job.permitted), held_to(found, job.permitted)
+                if is_left_open(was, now):
+                    self.left_open.append(job.name)
+                if {was.permitted, now.permitted} == {True, False}:
                     failures.append(f"whether `{job.name}` keeps to the steps that it permits is not as claimed")
             for failure in failures:
                 self._fail(kept, failure)

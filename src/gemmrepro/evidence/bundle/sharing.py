@@ -5,10 +5,14 @@ from dataclasses import replace
 from gemmrepro.cases.case import Case
 from gemmrepro.evidence.bundle.contents import jobs_of
 from gemmrepro.judge.judgement import Judgement
+from gemmrepro.judge.wording import sentence
 from gemmrepro.results.runs import MODELLED, StoredRun
 from gemmrepro.runner.jobs import Implementation, Point, Series
 from gemmrepro.runner.privacy import public_reason
 from gemmrepro.runner.records import PointRecord, Result, Run
+
+_ELEMENTS = {"got", "exact", "value"}  # the fields of a reason that hold a value of a tensor
+_LEFT_OUT = "What the judge said of single values is left out, since the tensors are private."
 
 
 def shareable_run(stored: StoredRun, case: Case, bundled: Case, with_tensors: bool) -> StoredRun:
@@ -47,8 +51,15 @@ def with_digests_of(run: Run, bundled: Case, case: Case) -> Run:
 
 
 def shareable_judgement(judgement: Judgement, is_private: bool) -> Judgement:
-    """An element is a piece of the user's data. Verdicts and error figures are what the bundle is for."""
-    return replace(judgement, element=None) if is_private else judgement
+    """An element is a piece of the user's data, also in a cause. Verdicts and error figures are what a bundle is for."""
+    if not is_private:
+        return judgement
+    reasons = [each for each in judgement.reasons if not each.fields.keys() & _ELEMENTS]
+    if reasons and reasons == judgement.reasons:
+        return replace(judgement, element=None)
+    # Version 1 has only the sentences, which may quote anything.
+    said = [*map(sentence, reasons), _LEFT_OUT] if judgement.cause else []
+    return replace(judgement, element=None, reasons=reasons, cause=" ".join(said))
 
 
 def _record(stored: StoredRun, series: Series, point: Point, with_tensors: bool) -> PointRecord | None:

@@ -14,6 +14,7 @@ from gemmrepro.evidence.bundle.contents import Contents
 from gemmrepro.evidence.bundle.manifest import INPUTS, REPLY, TABLES, Manifest
 from gemmrepro.evidence.bundle.opening import opened, read_json
 from gemmrepro.evidence.bundle.rejudging import Rejudging
+from gemmrepro.judge.passing import decide
 from gemmrepro.report.wording import paragraphs, say
 from gemmrepro.results.schema import COMPARISONS, RESULTS, Row, read_table
 
@@ -106,13 +107,14 @@ def _unchecked(contents: Contents, judging: Rejudging) -> list[str]:
         return ["the reporter's own tensors are left out, and so nothing that was made from them could be judged"]
     if not any(row["status"] == "ok" for row in measured):
         return ["it holds no measured output"]
-    wrong = [row for row in measured if row["verdict"] == "defect" or row["permitted"] is False]
+    wrong = [row for row in measured if decide(row["verdict"], row["permitted"]) == "fail"]
     faults = grouped(wrong, lambda row: row["implementation"])
     unchecked = [
         f"no output that shows the fault of `{name}` is in it"
         for name in faults
         if not any(map(judging.covers, faults[name]))
     ]
+    unchecked += [f"today's judge leaves an output of `{name}` undecided" for name in dict.fromkeys(judging.left_open)]
     subjects = {name for seen in contents.case.symptom.observations for name in seen.subjects}
     theirs = [row for row in measured if row["implementation"] in subjects and row["status"] == "ok"]
     if theirs and not any(map(judging.covers, theirs)):

@@ -119,9 +119,12 @@ class Merge:
 def _match_runs(contents: Contents, ours: Case) -> None:
     """Bundling moved the case's files, which changed its digests. Those that our case would get are changed back."""
     with TemporaryDirectory(prefix="gemmrepro-") as scratch:
-        bundled = load_case(write_case(ours, Path(scratch), with_tensors=True)[0])
+        bundled = load_case(write_case(ours, Path(scratch, "ours"), with_tensors=True)[0])
+        # An earlier release left other things in, such as comments.
+        as_today = load_case(write_case(contents.case, Path(scratch, "theirs"), with_tensors=True)[0])
     for stored in contents.runs:
         run = with_digests_of(stored.run, bundled, ours)
+        run = with_digests_of(with_digests_of(run, contents.case, as_today), bundled, ours)
         if run.header != stored.run.header:
             run.write(run_path(contents.folder, stored.machine, run.header.toolkit, ours.name))
 
