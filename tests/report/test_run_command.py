@@ -35,7 +35,7 @@ def test_it_prints_the_finding_and_writes_a_page_whose_reproducer_fails(tmp_path
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | standin.NO_GPU, capture_output=True, text=True)
     text = " ".join(done.stdout.split())
     assert done.returncode == 1, done.stderr
-    for fact in ("`mine` has a defect", "where k = 64 to 71", "Call `whole`.", "RuntimeError: three rows", "log "):
+    for fact in ("`mine` has a defect", "where k = 64 to 71", "Call `whole`.", "RuntimeError: three rows", "Traceback"):
         assert fact in text
     assert "\x1b" not in text
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")

@@ -76,11 +76,12 @@ class Backend(BaseModel, ABC):
     n: int | None = Field(None, gt=0, description="Use only the first columns of `b`, or add zero columns.")
     dirty_workspace: bool = Field(False, description="Fill the workspace with NaN before the call.")
 
-    @model_serializer(mode="wrap", when_used="json")
+    @model_serializer(mode="wrap")
     def _without_secrets(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
         options = dump(self)
-        hidden = () if info.context == WITH_SECRETS else self.named_values().keys() & options.keys()
-        return options | {option: self.shown(option) for option in hidden}
+        if not info.mode_is_json() or info.context == WITH_SECRETS:
+            return options
+        return options | {option: self.shown(option) for option in self.named_values().keys() & options.keys()}
 
     def named_values(self) -> dict[str, dict[str, Any]]:
         """By option, the values that the case passes to the code under names of its own choice."""

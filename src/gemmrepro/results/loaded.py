@@ -49,8 +49,9 @@ class Loaded:
             if (now := _stamp(path))
         }
         wanted = ["python", *(_SEARCH_PATHS[:1] if ran_elsewhere else _SEARCH_PATHS)] if inherits else []
-        if any(Path(path).is_relative_to(Path.cwd()) for path in [*files, *folders]):
+        if any(Path(path).is_relative_to(Path.cwd()) for path in files):
             wanted.append("working folder")  # a copy of the project would load its own copies
+        folders = {_from_here(folder): entries for folder, entries in folders.items()}
         return cls(run_id, files, names, folders, {name: _start()[name] for name in wanted})
 
     def is_unchanged(self) -> bool:
@@ -81,6 +82,11 @@ class Loaded:
 def _start() -> dict[str, str]:
     variables = {name: os.environ.get(name, "") for name in _SEARCH_PATHS}
     return variables | {"python": sys.prefix, "working folder": str(Path.cwd())}
+
+
+def _from_here(folder: str) -> str:
+    """A folder inside the working one moves with a copy of the project."""
+    return os.path.relpath(folder) if Path(folder).is_relative_to(Path.cwd()) else folder
 
 
 def _is_same(path: str, stamp: Stamp, sha256: str) -> bool:
