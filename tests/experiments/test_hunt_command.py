@@ -67,6 +67,12 @@ def test_an_exception_is_a_fault_unless_it_is_named_and_its_text_is_not_stored(m
     assert "The largest sizes that were checked: m = 4, n = 16, k = 16." in done.out
 
 
+def test_a_file_of_the_users_own_is_not_replaced():
+    Path("hunt.json").write_text('{"version": 1, "deer": 2}')
+    done = gemmrepro("hunt", case("healthy"), "-o", ".")
+    assert done.status == 2 and "deer" in Path("hunt.json").read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

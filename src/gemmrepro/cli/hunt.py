@@ -18,6 +18,7 @@ from gemmrepro.experiments.case_targets import targets_of
 from gemmrepro.experiments.side_by_side import Budget, usual_workers
 from gemmrepro.experiments.stock import stock_targets
 from gemmrepro.experiments.target import HUGE_STRIDES, REFUSAL_NAMES
+from gemmrepro.ownership import require_ours
 from gemmrepro.report.hunts import hunt_summary
 from gemmrepro.results.hunts import Hunt
 from gemmrepro.runner.machine import probe
@@ -97,6 +98,7 @@ def hunt(
     if toolkit != HOST:
         project.lock_file(toolkit)
     folder.mkdir(parents=True, exist_ok=True)  # so that a bad folder shows now, and not after the search
+    require_ours(folder / "hunt.json", Hunt.is_stored_in)
     budget = Budget(seconds or (math.inf if calls else _USUAL_SECONDS), workers or usual_workers(), timeout, calls)
     found = hunts.hunt(chosen, hunts.HuntSite(project, probe(), toolkit), budget, seed, folder)
     found.write(folder / "hunt.json")

@@ -82,3 +82,11 @@ class Hunt(_Record):
             return cls.model_validate(data)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, ValidationError):
             raise InputError(f"{path}: is damaged, or no stored hunt; delete it, and hunt again") from None
+
+    @classmethod
+    def is_stored_in(cls, path: Path) -> bool:
+        try:
+            cls.read(path)
+        except InputError:
+            return False
+        return True

@@ -1,5 +1,6 @@
 """From a call to the problem that it stands for: its shapes, its formats, its numbers and its groups."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
@@ -28,13 +29,17 @@ def format_of(call: HuntCall, tensor: str) -> str:
     a: str = call["dtype"]
     if tensor in SIDES:
         return a if tensor == "a" else call.get("dtype_b") or a
-    return call.get("out_dtype") or usual_output(a, is_scaled=any(call.get(scale) for scale in _SCALES))
+    return call.get("out_dtype") or usual_output(a, [scale for scale in _SCALES if call.get(scale)])
 
 
-def usual_output(dtype: str, *, is_scaled: bool) -> str:
-    if is_integer(FORMATS[dtype]):
-        return "fp32" if is_scaled else "int32"
-    return dtype if FORMATS[dtype].itemsize > 1 else "bf16"
+def usual_output(dtype: str, operands: Collection[str]) -> str:
+    """The output's format where none is given, from that of `a` and the names of the other operands."""
+    is_narrow = FORMATS[dtype].itemsize == 1
+    if not is_integer(FORMATS[dtype]):
+        return "bf16" if is_narrow else dtype
+    if any(scale in operands for scale in _SCALES):
+        return "fp32"
+    return "int32" if is_narrow else dtype
 
 
 @lru_cache(maxsize=8)  # a call is asked about several times in a row
