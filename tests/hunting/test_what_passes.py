@@ -113,6 +113,14 @@ def test_what_was_always_refused_or_too_large_is_named():
     assert "too large" in hunt(healthy, calls=8, n=1024, k=1024).left_out[0]
 
 
+def test_an_axis_on_which_no_long_call_was_decided_is_no_pass(monkeypatch):
+    def assess(self, call, out, *, explain=False):
+        return Assessment("undecided" if call.exact and call["k"] > 2**16 else "pass")
+
+    monkeypatch.setattr(HuntedProduct, "assess", assess)
+    assert hunt(healthy, calls=200).gaps[0].startswith("no call with K past 65,536 was checked")
+
+
 def test_a_rule_names_an_empty_group():
     def kernel(a, b, group_ends):
         out = a.new_empty(len(group_ends), len(a), b.shape[1])

@@ -12,7 +12,8 @@ from gemmrepro.operation.operands import spell_shape
 FAR = 2**16  # past this, an index of 16 bits has overflowed, and a CUDA grid's second dimension has run out
 
 _LEAST_STRETCHED = 2**13  # the usual draws cover the sizes below this
-_MOST_ATTEMPTS = 9  # to get one call past `FAR` decided, after which the kernel is taken to refuse them
+_MOST_ATTEMPTS = 9  # to get one call past `FAR` decided
+_FEWEST_REFUSED = 3  # of those, from which the kernel is taken to refuse them all
 _MOST_WORK_AT_FIRST = 2**26  # of such a call; it then takes a few seconds, and about a gigabyte
 _RECENT = 50  # calls, of which one that was right is stretched
 _DRAWS = 8  # to find a call that can be made
@@ -32,7 +33,7 @@ class Reach:
         sizes = trials.space.sizes
         self._long_axes = [axis for axis in sizes if sizes[axis][-1] > _LEAST_STRETCHED]
         self.unreached = [axis for axis in sizes if sizes[axis][-1] > FAR]  # no call past `FAR` has been decided
-        self.too_large: set[str] = set()  # axes on which the other sizes leave no room for such a call
+        self._too_large: set[str] = set()  # axes on which the other sizes leave no room for such a call
         self._attempts: Counter[str] = Counter()
         self._turns = 0
         self._seconds = 0.0
@@ -42,8 +43,16 @@ class Reach:
 
     @property
     def wanted_axes(self) -> list[str]:
-        """Those that a pass still needs a long call on."""
-        return [axis for axis in self.unreached if self._attempts[axis] < _MOST_ATTEMPTS and axis not in self.too_large]
+        """Those on which a long call is still worth trying."""
+        return [
+            axis for axis in self.unreached if self._attempts[axis] < _MOST_ATTEMPTS and axis not in self._too_large
+        ]
+
+    def obstacle(self, axis: str) -> str:
+        """Why an axis could not be reached in any time. Empty if there is no such reason."""
+        if sum(call[axis] > FAR for call in self._trials.refused) >= _FEWEST_REFUSED:
+            return "where the kernel refused every call"
+        return "since the other sizes make such a call too large" if axis in self._too_large else ""
 
     @property
     def has_time(self) -> bool:
@@ -57,7 +66,7 @@ class Reach:
         self._attempts[axis] += 1
         was_made = self._stretch(axis, FAR, alignments, _MOST_WORK_AT_FIRST)
         if not was_made and alignments == ALIGNMENTS:
-            self.too_large.add(axis)
+            self._too_large.add(axis)
 
     def try_any_axis(self) -> None:
         axis = self._long_axes[self._turns % len(self._long_axes)]
@@ -107,8 +116,9 @@ def gaps(trials: Trials, reach: Reach, doubts: Sequence[UndecidedCall]) -> list[
         found.append(f"only {checked} outputs were checked, and a pass needs {_FEWEST_CHECKED}. Give more time.")
     elif not ordinary:
         found.append("no output on ordinary data was decided, so lost precision would have gone unseen.")
-    if reach.wanted_axes and checked >= _FEWEST_CHECKED:
-        labels = " or ".join(trials.quantity(axis).label for axis in reach.wanted_axes)
+    missed_axes = [axis for axis in reach.unreached if not reach.obstacle(axis)]
+    if missed_axes and checked >= _FEWEST_CHECKED:
+        labels = " or ".join(trials.quantity(axis).label for axis in missed_axes)
         found.append(f"no call with {labels} past {FAR:,} was checked. Give more time, or give the sizes to search.")
     if doubts or undecided > _MOST_UNDECIDED * (checked + undecided) or ordinary_undecided > ordinary:
         found.append(undecided_gap(trials, (doubts or trials.undecided)[-1]))
@@ -127,11 +137,8 @@ def left_out(trials: Trials, reach: Reach) -> list[str]:
     """Parts of the space of which the result says nothing, and more time would not help. They do not bar a pass."""
     found = []
     for axis in reach.unreached:
-        label = trials.quantity(axis).label
-        if any(call[axis] > FAR for call in trials.refused):
-            found.append(f"{label} past {FAR:,}, where the kernel refused every call.")
-        elif axis in reach.too_large:
-            found.append(f"{label} past {FAR:,}, since the other sizes make such a call too large.")
+        if obstacle := reach.obstacle(axis):
+            found.append(f"{trials.quantity(axis).label} past {FAR:,}, {obstacle}.")
     refused_share = len(trials.refused) / max(trials.tried, 1)
     for name in trials.space.varied:
         checked = {each.call[name] for each in trials.record}
