@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from rows import DEFECT, case_of, data_of, environment, found, rows, section, words
 
@@ -212,3 +213,19 @@ def test_a_rule_with_exceptions_in_a_long_sweep_gives_their_number():
     change = wrong_where(lambda row: row["k"] % 32 and row["k"] != 200)
     text = say("shapes.text", found(along_k("8..800 by 8"), change, [environment("host")]))
     assert "is wrong at 74 of the 75 shapes where K is no multiple of 32, and at none of the other 25." in text
+
+
+def test_a_saved_wrong_output_makes_no_bug_of_a_kernel_that_has_been_mended(tmp_path):
+    (tmp_path / "k.py").write_text("def matmul(a, b): return a @ b")
+    np.save(tmp_path / "out.npy", np.zeros((1, 8), np.float16))
+    sides = {"ours": {"backend": "python", "file": str(tmp_path / "k.py")}}
+    sides["saved"] = {"backend": "attached", "file": str(tmp_path / "out.npy")}
+    case = along_k(16, implementations=sides)
+    mended = found(case, lambda row: DEFECT if row["base"] == "saved" else None)
+    not_run = found(case, lambda row: DEFECT if row["base"] == "saved" else {"status": "not-run"})
+    assert (mended.answer.has_bug, mended.faults, not_run.answer.has_bug) == (False, [], True)
+
+
+def test_a_crash_is_in_the_headline_though_the_other_side_did_not_run():
+    findings = found(case_of(), lambda row: {"status": "failed" if row["base"] == "ours" else "not-run"})
+    assert say("verdict.headline", findings) == "The ticket's calls did not all run, and `ours` crashes."

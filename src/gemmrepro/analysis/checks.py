@@ -20,6 +20,20 @@ METRICS = ("max_diff", "mean_diff", "sum_diff")
 
 PLACE = ["environment", "point"]
 
+# What a check needs of each side's result.
+_SIDE_COLUMNS = [
+    *PLACE,
+    "variant",
+    "status",
+    "wrong",
+    "crashed",
+    "undecided",
+    "judged",
+    "max_error",
+    "mean_error",
+    "non_finite",
+]
+
 
 @dataclass(frozen=True, eq=False)
 class Check:
@@ -69,7 +83,7 @@ class Check:
 
 def jobs_that_ran(results: pd.DataFrame) -> pd.DataFrame:
     """One row for each implementation, point and environment, which sums up its repeats."""
-    ran = results[results["status"].isin(["ok", "failed"])]
+    ran = results.loc[results["status"].isin(["ok", "failed"]), ["implementation", *_SIDE_COLUMNS]]
     position = ran.index.to_series()
     repeats = ran[["implementation", *PLACE, "wrong", "crashed"]].assign(
         position=position,
@@ -104,7 +118,8 @@ def check_subjects(
     both = left_jobs.merge(right_jobs, on=PLACE, suffixes=("_left", "_right"))
     left_row = both[f"first_{fault}_left"].fillna(both["first_left"]).astype(int)
     right_row = both[f"first_{fault}_right"].fillna(both["first_right"]).astype(int)
-    left, right = (results.iloc[rows.to_numpy()].reset_index(drop=True) for rows in (left_row, right_row))
+    narrow = results[_SIDE_COLUMNS]
+    left, right = (narrow.iloc[rows.to_numpy()].reset_index(drop=True) for rows in (left_row, right_row))
 
     if is_pair:
         # A pair is compared by its first repeats. That would hide a side which is wrong only now and then.
@@ -119,7 +134,7 @@ def check_subjects(
     left_is_worse = both[f"{fault}_left"] >= both[f"{fault}_right"]
     return pd.DataFrame(
         {
-            **{column: left[column] for column in (*PLACE, "variant", "batch", "m", "n", "k", "sparsity")},
+            **{column: left[column] for column in (*PLACE, "variant")},
             "left": subjects[0],
             "right": subjects[1] if is_pair else "",
             "left_row": left_row,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 from gemmrepro.analysis.result import Shape
@@ -25,7 +26,7 @@ class Points:
     def __len__(self) -> int:
         return len(self.names)
 
-    @property
+    @cached_property
     def ranges(self) -> list[tuple[Value, Value]]:
         """The first and last of each run of consecutive whole numbers. Any other value is a range of its own."""
         ranges: list[tuple[Value, Value]] = []

@@ -14,6 +14,7 @@ from gemmrepro.analysis.points import Points
 from gemmrepro.analysis.result import Result
 
 _FEWEST_SIZES = 3  # values of K, below which a formula would fit by chance
+_COLUMNS = ["environment", "point", "variant", "k", "split_k", "wrong", "undecided", "crashed", "reasons", "non_finite"]
 _TILES = (8, 16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -55,9 +56,8 @@ class Bug:
 
 
 def bug(data: CaseResults, example: Result) -> Bug:
-    rows = data.results[
-        (data.results["implementation"] == example.implementation) & (data.results["origin"] == "measured")
-    ]
+    is_its_own = (data.results["implementation"] == example.implementation) & (data.results["origin"] == "measured")
+    rows = data.results.loc[is_its_own, _COLUMNS]
     wrong = rows[rows["wrong"]]
     return Bug(example, _loss(wrong), _not_finite(data, example, wrong), _clean_runs(data, example, rows))
 

@@ -17,12 +17,10 @@ class Call:
 
 
 def calls(data: CaseResults, answer: Answer) -> list[Call]:
-    """For a bug, the calls that are wrong. Otherwise the ticket's calls, and then any other that is wrong."""
-    results = list(answer.culprits)
-    if not results and answer.check and answer.kind != "not-run":
+    """The calls that are wrong, and then the ticket's own unless they are the bug."""
+    results = answer.wrong_results
+    if answer.check and answer.kind not in ("bug", "not-run"):
         results += answer.check.sides
-    if answer.other_bug:
-        results.append(answer.other_bug.example)
     return [_call(data, result) for result in results]
 
 

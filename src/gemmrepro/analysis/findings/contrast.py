@@ -52,6 +52,8 @@ def contrast(data: CaseResults, one: Track, other: Track) -> tuple[Check, Check,
 
     The points are all those at which the two were compared.
     """
+    if not (one.checks["shows"].any() or other.checks["shows"].any()):
+        return None
     both = side_by_side(one, other)
     if both["shows"].any() == both["shows_other"].any():
         return None

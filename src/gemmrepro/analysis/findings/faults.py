@@ -8,6 +8,7 @@ import pandas as pd
 
 from gemmrepro.analysis.case_results import MODELS, CaseResults
 from gemmrepro.analysis.environments import Environment, grouped
+from gemmrepro.analysis.gate import past_outputs
 from gemmrepro.analysis.points import Points
 from gemmrepro.analysis.result import Result
 
@@ -16,6 +17,7 @@ Kind = Literal["defect", "forbidden", "failed", "inconclusive", "unsteady"]
 KINDS: tuple[Kind, ...] = get_args(Kind)  # the gravest first
 
 _JOB = ["implementation", "environment", "point"]
+_COLUMNS = [*_JOB, "variant", "status", "verdict", "wrong", "undecided", "judged", "output_sha256"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ class Fault:
 
 def faults(data: CaseResults) -> list[Fault]:
     """The gravest first. Environments in which a fault hits the same points equally often share one."""
-    ran = data.results[(data.results["environment"] != MODELS) & data.results["status"].isin(["ok", "failed"])]
+    ran = data.results[_COLUMNS]
+    ran = ran[(ran["environment"] != MODELS) & ran["status"].isin(["ok", "failed"])]
+    if ((ran["status"] == "ok") & ran["implementation"].isin(data.symptom.subjects)).any():
+        ran = ran[~ran["implementation"].isin(past_outputs(data.case))]
     ran = ran.assign(kind=_kinds(ran), runs=ran.groupby(_JOB)["point"].transform("size"))
     faulty = data.in_order(ran[ran["kind"] != ""])
     groups = faulty.groupby(["kind", "variant", "implementation", "environment"], sort=False)
@@ -55,7 +60,7 @@ def _kinds(ran: pd.DataFrame) -> pd.Series:
     first_that_holds = {
         "failed": ran["status"] == "failed",
         "defect": ran["verdict"] == "defect",
-        "inconclusive": ran["verdict"] == "inconclusive",
+        "inconclusive": ran["undecided"],
         "forbidden": ran["wrong"],
     }
     kinds = pd.Series(np.select(list(first_that_holds.values()), list(first_that_holds), ""), ran.index)

@@ -70,7 +70,8 @@ def outcomes(data: CaseResults, faults: list[Fault], all_gaps: list[Gap]) -> lis
 
 
 def gaps(data: CaseResults) -> list[Gap]:
-    rows = data.results[(data.results["environment"] != MODELS) & (data.results["control"] == "")]
+    is_wanted = (data.results["environment"] != MODELS) & (data.results["control"] == "")
+    rows = data.results.loc[is_wanted, ["environment", "variant", "point", "implementation", "status", "reason"]]
     is_absent = rows["status"].isin(["not-run", "unsupported"])
     if not is_absent.any():
         return []

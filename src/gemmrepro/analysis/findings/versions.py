@@ -81,7 +81,8 @@ def _history(data: CaseResults, checks: pd.DataFrame) -> History:
     first = everywhere[0].first
     steady = {side.implementation for side in first.sides if side.origin == "measured"}
     for pair in pairwise(everywhere):
-        steady &= set(same_bits(data, *pair))
+        if steady:
+            steady &= set(same_bits(data, *pair))
     return History(
         subjects=first.subjects,
         tried=data.environments_of(checks),

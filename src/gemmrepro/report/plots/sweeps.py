@@ -14,7 +14,7 @@ from gemmrepro.report.plots.scales import Scale, log_scale, sweep_scale
 from gemmrepro.report.plots.sweep_plot import SweepAxes
 from gemmrepro.runner.jobs import Series
 
-_MOST_PANELS = 6  # of differences, and again of errors
+_MOST_PANELS = 4  # of differences, and again of errors
 _MOST_SOLID_MARKS = 20
 
 # By subjects, a frame with the columns environment, position, value and wrong. It has the worst value at each position.
@@ -88,7 +88,8 @@ def _differences(data: CaseResults, sweep: Series, metric: str, positions: dict[
 
 def _errors(data: CaseResults, sweep: Series, positions: dict[str, float]) -> Curves:
     """Of the symptom's own implementations and their controls first."""
-    results = _of_sweep(data, data.results[data.results["status"] == "ok"], sweep)
+    columns = ["environment", "variant", "point", "implementation", "mean_error", "wrong"]
+    results = _of_sweep(data, data.results.loc[data.results["status"] == "ok", columns], sweep)
     results = results.assign(value=results["mean_error"])
     jobs = sorted(sweep.implementations, key=lambda job: job.base not in data.symptom.subjects)
     names = [job.name for job in jobs if (results["implementation"] == job.name).any()]
