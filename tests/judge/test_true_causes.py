@@ -7,7 +7,7 @@ from judge.products import draw, normal, operands, stored
 
 from gemmrepro.judge.exact import exact
 from gemmrepro.judge.verdict import judge
-from gemmrepro.operation.floats import limits
+from gemmrepro.operation.floats import limits, round_inputs
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.operands import Operands
 from gemmrepro.simulation.replay import replay
@@ -121,3 +121,39 @@ def test_blocks_that_share_the_first_ones_scales_are_named(together):
     found = judge(product, out)
     assert found.verdict == "defect"
     assert f"every k with k % {64 * together} >= 64 is wrongly scaled" in found.cause
+
+
+def test_a_result_that_went_through_bf16_is_wrong_throughout():
+    product = normal(64, 64, 512, "fp32")
+    found = judge(product, stored(exact(product), "bf16").astype(np.float32), allow=[])
+    assert ([each.code for each in found.reasons], found.where) == (["through-format", "throughout"], {})
+
+
+def test_a_silu_that_is_cut_off_is_not_called_gelu():
+    product = normal(256, 1, 32, "bf16")
+    out = replay(product.having({"activation": "silu"}), "hopper out=bf16")
+    out[exact(product) < -6] = 0
+    found = judge(product.having({"activation": "silu"}), out)
+    assert found.verdict in ("defect", "inconclusive") and "gelu" not in found.cause
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_one_dequantised_term_needs_no_leave_to_round_products(seed):
+    codes = np.random.default_rng(seed).integers(0, 16, (1, 64), np.uint8).astype(FORMATS["uint4"])
+    product = Operands(
+        draw((40, 1), "fp16", seed), codes, scale_b=draw((1, 64), "fp16", 9), zero_b=np.array(8, np.uint8)
+    )
+    assert judge(
+        product, replay(product, "hopper dequantise=fp16 out=fp16"), search=False, allow=["dequantised"]
+    ).permitted
+
+
+@pytest.mark.parametrize("kind", ["low rank", "rising"])
+def test_tf32_on_smooth_data_is_not_accused_where_no_plan_is_found(kind):
+    m, n, k = 8, 264, 2056
+    a, b = np.arange(m * k).reshape(m, k) / (m * k), np.arange(k * n).reshape(k, n) / (k * n)
+    if kind == "low rank":
+        a, b = draw((m, 2), "fp32") @ draw((2, k), "fp32", 1), draw((k, 1), "fp32", 2) * draw(n, "fp32", 3)
+    product = Operands(a.astype(np.float32), b.astype(np.float32))
+    out = round_inputs(product.a, "tf32-cut") @ round_inputs(product.b, "tf32-cut")
+    assert judge(product, out, search=False, allow=["tf32"]).permitted

@@ -9,14 +9,14 @@ from gemmrepro.judge.bounds import Bounds
 from gemmrepro.judge.diagnosis.faults import find_fault, name_fault
 from gemmrepro.judge.diagnosis.inquiry import Inquiry
 from gemmrepro.judge.diagnosis.outliers import lone_errors
-from gemmrepro.judge.diagnosis.places import bands
+from gemmrepro.judge.diagnosis.places import bands, has_neighbour
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import Basis, Reason, Verdict, reason
 from gemmrepro.judge.ladders import every_kernel
 from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.survey import TILE
-from gemmrepro.judge.thresholds import RARE, SOME_TILES, STANDS_OUT
+from gemmrepro.judge.thresholds import LOUDER, RARE, SOME_TILES, STANDS_OUT
 from gemmrepro.operation.floats import widen
 from gemmrepro.operation.formats import Array
 from gemmrepro.simulation.replay import replay_piece
@@ -43,21 +43,22 @@ def weigh(seen: Inspection) -> Finding:
     if suspected := inquiry.giving_the_bits(window.exact) or inquiry.suspected:
         return Finding("inconclusive", "statistics", [reason("suspected"), suspected, reason("probe")])
 
-    noisy = seen
     explanations = seen.explanations(seen.kernels.common)
-    if not explanations and (part := _part_with_partial_sums(seen)):
-        noisy, explanations = part, [["partials"]]
-    if explanations and noisy.is_like_usual_kernel():
-        return _explained(seen, "reduced-precision", "like-legal", explanations)
+    if explanations and seen.is_like_usual_kernel():
+        return explained(seen, "reduced-precision", "like-legal", explanations)
+    if part := _part_with_partial_sums(seen):
+        explanations = [["partials"], *(steps for steps in explanations if "partials" not in steps)]
+        if part.is_like_usual_kernel():
+            return explained(seen, "reduced-precision", "like-legal", explanations)
     if explanations := explanations or seen.explanations(seen.kernels.rare):
-        return _explained(seen, "inconclusive", "rare-kernel", explanations)
+        return explained(seen, "inconclusive", "rare-kernel", explanations)
     if (lone := lone_errors(seen.bounds, seen.survey)).any():
         return _located(seen, name_fault(inquiry, lone, reason("lone-errors")))
     unlike = reason("unlike-legal", difference=seen.difference())
     return Finding("inconclusive", "statistics", [unlike, reason("probe")])
 
 
-def _explained(seen: Inspection, verdict: Verdict, code: str, explanations: list[list[Narrow]]) -> Finding:
+def explained(seen: Inspection, verdict: Verdict, code: str, explanations: list[list[Narrow]]) -> Finding:
     reasons: list[Reason] = [reason(code, explanations=explanations, format=seen.window.format)]
     if (shown := seen.kernels.shown) and "inputs" in shown.fields:
         reasons.append(reason("follows-rounding", inputs=shown.fields["inputs"]))
@@ -74,7 +75,8 @@ def _part_with_partial_sums(seen: Inspection) -> Inspection | None:
         # Fewer elements than a whole tile has cannot tell noise from a fault.
         if RARE <= touched.mean() <= SOME_TILES and np.count_nonzero(touched & seen.window.distinct) >= TILE**2:
             part = Inspection(seen.survey, seen.bounds, seen.allow, among=touched)
-            if "partials" in part.kernels.common and part.explanations({"partials": part.kernels.common["partials"]}):
+            ladder = part.kernels.common.get("partials")
+            if ladder and ["partials"] in part.explanations({"partials": ladder}):
                 return part
     return None
 
@@ -82,7 +84,18 @@ def _part_with_partial_sums(seen: Inspection) -> Inspection | None:
 def _sized(seen: Inspection, fault: Finding) -> Finding:
     """Where the formats permit no narrow step, the limit that the error broke is a proof."""
     basis: Basis = "statistics" if every_kernel(seen.kernels.rare) else "bound"
-    return replace(_located(seen, fault), basis=basis, is_final=True)
+    fault = replace(_located(seen, fault), basis=basis, is_final=True)
+    if fault.is_wrong is None or not seen.beyond_any_kernel.mean() < 1 / 2 or not _noise(seen):
+        return fault
+
+    is_marked, noise = fault.is_wrong, LOUDER * seen.comparison.peak(seen.as_quiet)
+
+    def is_wrong(part: Residual) -> Array:
+        """A noisy kernel's loudest healthy elements are marked too. Unlike a fault's, they stand alone."""
+        marked = is_marked(part)
+        return marked & (has_neighbour(marked) | (part.excess > noise * Bounds(part).size))
+
+    return replace(fault, is_wrong=is_wrong)
 
 
 def _located(seen: Inspection, fault: Finding) -> Finding:

@@ -6,6 +6,7 @@ weight. So every part is measured, and those that stand out are judged as if eac
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +23,12 @@ from gemmrepro.judge.thresholds import UNLIKE_THE_REST
 from gemmrepro.operation.formats import Array
 from gemmrepro.simulation.steps import joint_explanations
 
-# The rows and columns of each kind of part: short and long pieces of a row or a column, and tiles of three sizes.
+Shape = tuple[int, int]  # rows and columns
+
+# The kinds of part: short and long pieces of a row or a column, and tiles of three sizes.
 _PARTS = ((1, 32), (1, 512), (32, 1), (512, 1), (16, 16), (32, 32), (64, 64))
 _MOST_LOOKS = 3
+_FEWEST_PARTS = 8  # from which their spread can be told
 
 
 class _Part(NamedTuple):
@@ -37,9 +41,9 @@ def look_closer(seen: Inspection, finding: Finding) -> Finding:
     if seen.sample.residual.out.shape == seen.survey.product.shape or not seen.window.excess.any():
         return finding
     for lines in _standing_out(seen):
-        found = weigh(seen.at(lines))
-        # A line may cross some tiles that take a narrow step and some that do not, which makes it uneven.
-        if found.verdict == "rounding" or found.reasons[0] == reason("unlike-legal", difference="uneven"):
+        part = seen.at(lines)
+        found = weigh(part)
+        if found.verdict == "rounding" or (found.verdict != "defect" and _is_explained_by_whole(part, found, finding)):
             continue
         hit = seen.survey.as_masks(lines)
         if not found.explanations:
@@ -48,6 +52,17 @@ def look_closer(seen: Inspection, finding: Finding) -> Finding:
             return replace(found, reasons=reasons, is_wrong=None, where=where)
         finding = _joined(finding, found)
     return finding
+
+
+def _is_explained_by_whole(part: Inspection, found: Finding, whole: Finding) -> bool:
+    """Whether a doubt about a part comes only from its having been cut out of an output with narrow partial sums."""
+    if "partials" not in chain(*whole.explanations):
+        return False
+    # The elements of one line can share their error. It is then a single draw, and was chosen for being the worst.
+    is_one_line = 1 in part.window.out.shape[1:]
+    # Only some of the part's tiles may have such sums.
+    is_mixed = found.reasons[0] == reason("unlike-legal", difference="uneven")
+    return is_one_line or is_mixed or (bool(found.explanations) and part.is_like_usual_kernel(as_part=True))
 
 
 def _joined(whole: Finding, part: Finding) -> Finding:
@@ -64,16 +79,33 @@ def _standing_out(seen: Inspection) -> list[Lines]:
     """Of each kind of part the one that is furthest from what is usual in the window, if that is beyond chance."""
     usual = _signs_of_error(seen.bounds)[:, seen.window.finite]
     mean, deviation = (x.reshape(-1, 1, 1, 1) for x in (usual.mean(1), usual.std(1)))
-    best: dict[tuple[int, int], _Part] = {}
-    for bounds, lines in _pieces(seen):
+
+    def scores_of_parts(bounds: Bounds, lines: Lines) -> dict[Shape, Array]:
         counted = bounds.residual.finite & (bounds.residual.norm > 0)
         scores = np.where(counted, np.nan_to_num((_signs_of_error(bounds) - mean) / deviation), 0)
-        for shape in _PARTS:
-            part = _furthest(scores, counted, lines, shape)
+        sums = ((_by_part(scores, lines, shape), _by_part(counted, lines, shape)) for shape in _PARTS)
+        return {
+            shape: total / np.sqrt(np.maximum(count, 1)) for shape, (total, count) in zip(_PARTS, sums, strict=True)
+        }
+
+    spreads = {shape: _spread(scores) for shape, scores in scores_of_parts(seen.bounds, seen.survey.lines).items()}
+    best: dict[Shape, _Part] = {}
+    for bounds, lines in _pieces(seen):
+        for shape, scores in scores_of_parts(bounds, lines).items():
+            part = _furthest(scores / spreads[shape], lines, shape)
             if shape not in best or part.score > best[shape].score:
                 best[shape] = part
     parts = sorted(best.values(), key=lambda part: -part.score)[:_MOST_LOOKS]
     return [part.lines for part in parts if part.score > UNLIKE_THE_REST]
+
+
+def _spread(scores: Array) -> Array:
+    """How far healthy parts score from zero. That is 1 for independent errors, and more where a line's are shared."""
+    if scores[0].size < _FEWEST_PARTS:
+        return np.ones(1)
+    # Three quarters of a normal variable lie within 1.15 deviations. A fault in a few parts does not move that.
+    spread: Array = np.maximum(np.quantile(np.abs(scores), 0.75, (1, 2, 3), keepdims=True) / 1.15, 1)
+    return spread
 
 
 def _pieces(seen: Inspection) -> Iterator[tuple[Bounds, Lines]]:
@@ -93,17 +125,19 @@ def _signs_of_error(bounds: Bounds) -> Array:
     return np.stack([size, signed, np.where(part.exact < 0, -signed, signed)])
 
 
-def _furthest(scores: Array, counted: Array, lines: Lines, shape: tuple[int, int]) -> _Part:
-    batches, rows, columns = lines
-    row_parts, column_parts = rows // shape[0], columns // shape[1]
-    row_starts, column_starts = (np.unique(parts, return_index=True)[1] for parts in (row_parts, column_parts))
+def _by_part(values: Array, lines: Lines, shape: Shape) -> Array:
+    """Added up. Parts are aligned in the whole output."""
+    row_starts, column_starts = (
+        np.unique(x // size, return_index=True)[1] for x, size in zip(lines[1:], shape, strict=True)
+    )
+    return np.add.reduceat(np.add.reduceat(values, column_starts, -1, float), row_starts, -2)
 
-    def by_part(values: Array) -> Array:
-        return np.add.reduceat(np.add.reduceat(values, column_starts, -1, float), row_starts, -2)
 
-    louder, *leaning = by_part(scores) / np.sqrt(np.maximum(by_part(counted), 1))
+def _furthest(scores: Array, lines: Lines, shape: Shape) -> _Part:
+    louder, *leaning = scores
     distance = np.maximum(louder, np.abs(leaning).max(0))
-    batch, row, column = np.unravel_index(np.argmax(distance), distance.shape)
-    own_rows = rows[row_parts == row_parts[row_starts[row]]]
-    own_columns = columns[column_parts == column_parts[column_starts[column]]]
-    return _Part(float(distance.max()), (batches[[batch]], own_rows, own_columns))
+    batch, *place = np.unravel_index(np.argmax(distance), distance.shape)
+    rows, columns = (
+        x[x // size == np.unique(x // size)[at]] for x, size, at in zip(lines[1:], shape, place, strict=True)
+    )
+    return _Part(float(distance.max()), (lines[0][[batch]], rows, columns))

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from functools import reduce
 from itertools import chain, pairwise
 from typing import NamedTuple
@@ -61,22 +62,6 @@ def activated(piece: Product, finished: Array) -> Array:
     return result
 
 
-def exact(operands: Operands) -> Array:
-    """In fp64, good to far below an fp32 ulp even where terms cancel. Meant for small products.
-
-    Elements that are in no group are zero.
-    """
-    if operands.group_ends is not None:
-        result = np.zeros(output_shape(operands), np.complex128 if is_complex(operands) else np.float64)
-        for group in split_groups(operands):
-            result[group.place] = exact(group.operands)
-        return result
-    if is_complex(operands):
-        return np.ascontiguousarray(exact(as_real(operands))).view(np.complex128)
-    product = Product.of(operands)
-    return exact_piece(product.whole()).reshape(product.out_shape)
-
-
 def quick_exact(piece: Product) -> Array:
     """Far more accurate than any kernel, but without the care that `exact_piece` takes where terms cancel."""
     terms = Terms.of(piece)
@@ -94,6 +79,22 @@ def exact_piece(piece: Product) -> Array:
                 products = (x[0] * y[:, 0] for x, y in stretches(a[batch, row, None], b[batch, :, column, None]))
                 sums[batch, row, column] = math.fsum(chain.from_iterable(products))
         return activated(piece, terms.finish(sums))
+
+
+def exact(operands: Operands, of_piece: Callable[[Product], Array] = exact_piece) -> Array:
+    """In fp64, good to far below an fp32 ulp even where terms cancel. Meant for small products.
+
+    Elements that are in no group are zero.
+    """
+    if operands.group_ends is not None:
+        result = np.zeros(output_shape(operands), np.complex128 if is_complex(operands) else np.float64)
+        for group in split_groups(operands):
+            result[group.place] = exact(group.operands, of_piece)
+        return result
+    if is_complex(operands):
+        return np.ascontiguousarray(exact(as_real(operands), of_piece)).view(np.complex128)
+    product = Product.of(operands)
+    return of_piece(product.whole()).reshape(product.out_shape)
 
 
 def stretches(a: Array, b: Array) -> list[tuple[Array, Array]]:

@@ -25,6 +25,7 @@ from gemmrepro.judge.thresholds import (
     TOO_LOUD,
     TRUSTED_BOUND,
 )
+from gemmrepro.operation.floats import finite_part
 from gemmrepro.operation.formats import Array
 from gemmrepro.simulation.steps import NARROW_STEPS, ONLY_IF_ALLOWED, Narrow
 
@@ -123,8 +124,11 @@ class Inspection:
             return self.window.excess > bounds.generous
         return beyond
 
-    def is_like_usual_kernel(self) -> bool:
-        """Whether the error needs no promise: it is a usual kernel's noise, or a simulated kernel nearly gives it."""
+    def is_like_usual_kernel(self, as_part: bool = False) -> bool:
+        """Whether the error needs no promise: it is a usual kernel's noise, or a simulated kernel nearly gives it.
+
+        `as_part` is for a part that was chosen from an output with such noise. It may be fainter, or a little louder.
+        """
         sample, kernels = self.sample, self.kernels
         misrounded = sample.residual.misrounded & sample.counted
         if misrounded.any() and not sample.residual.out[misrounded].any():  # any fault can give zeros
@@ -136,11 +140,12 @@ class Inspection:
             if self._is_constant:
                 is_one_rounding_off = np.all(sample.residual.excess <= sample.bounds.grain)
                 return kernel.is_usual and bool(is_one_rounding_off or kernels.nearly_gives(kernel))
-            if kernel.is_usual and not (is_faint and step == "partials"):
+            if kernel.is_usual and (step != "partials" or as_part or not is_faint):
                 return bool(kernel.error.any())
             return step not in ONLY_IF_ALLOWED and misrounded.sum() >= ENOUGH and kernels.nearly_gives(kernel)
 
-        return bool(self._explanations(_only(self._not_ruled_out(kernels.common), excuses), LOUDER_THAN_USUAL))
+        usual = _only(self._not_ruled_out(kernels.common), excuses)
+        return bool(self._explanations(usual, LOUDER if as_part else LOUDER_THAN_USUAL))
 
     @lazy
     def _is_constant(self) -> bool:
@@ -149,16 +154,14 @@ class Inspection:
 
     @lazy
     def _errs_in_last_rounding(self) -> bool:
-        """Whether each element is one of the two numbers beside its exact value, and often not the nearer one.
+        """Whether each element is one of the two numbers beside its exact value, and often not the nearer one."""
+        window = self.window
+        is_often = window.distinct.sum() >= MANY and window.misrounded[window.distinct].mean() >= LEAST_MISROUNDED
+        return bool(is_often) and self._is_within_an_ulp(window.error, self.bounds)
 
-        That rules out narrow sums, if there are elements that are far smaller than their partial sums.
-        """
-        window, bounds = self.window, self.bounds
-        revealing = window.distinct & (window.slack < bounds.grain / 4)
-        if revealing.sum() < ENOUGH or window.misrounded[window.distinct].mean() < LEAST_MISROUNDED:
-            return False
-        of_sums = LOUDER_AT_FULL_PRECISION * PEAK * self.comparison.peak(self.kernels.full) * bounds.size
-        return bool(np.all(window.excess <= window.slack + of_sums))
+    def _is_within_an_ulp(self, error: Array, bounds: Bounds) -> bool:
+        of_sums = LOUDER * self.comparison.peak(self.kernels.full) * bounds.size
+        return bool(np.all(np.abs(error) <= 2 * bounds.residual.slack + of_sums))
 
     def explanations(self, ladders: Ladders) -> list[list[Narrow]]:
         """Each smallest set of steps whose kernels err as the output does."""
@@ -168,12 +171,24 @@ class Inspection:
         if self._is_constant:  # a loud kernel errs by some amount there, and not by any amount below that
             gives = self.kernels.nearly_gives
             return _only(ladders, lambda _, each: (each.is_usual and bool(each.error.any())) or gives(each))
+        # Beside other noise, cutting the result looks like any small loss. So it is never suggested there.
+        may_cut = "truncation" in self.kernels.common or "truncation" in self.allow
+        ladders = _only(ladders, lambda step, _: may_cut or step != "truncation")
         if not self._errs_in_last_rounding:
             return ladders
-        last_steps = {step: kernels for step, kernels in ladders.items() if step in _GIVE_KNOWN_BITS}
-        if any(map(self.kernels.nearly_gives, every_kernel(last_steps))):
-            return last_steps
-        return {"stochastic": effects.rounding_at_random(self.sample.residual)}
+        # Narrow sums show in the elements that are far smaller than their partial sums, if there are any.
+        residual, bounds = self.sample.residual, self.sample.bounds
+        if np.count_nonzero(self.sample.counted & (residual.slack < bounds.grain / 4)) < ENOUGH:
+            return ladders
+
+        def is_as_near(step: Narrow, kernel: Kernel) -> bool:
+            error = finite_part(residual.stored(residual.exact + kernel.error) - residual.exact)
+            return self._is_within_an_ulp(error, bounds)
+
+        ladders = _only(ladders, is_as_near)
+        if any(map(self.kernels.nearly_gives, every_kernel(ladders))):
+            return ladders
+        return ladders | {"stochastic": effects.rounding_at_random(residual)}
 
     def _explanations(self, ladders: Ladders, louder: float) -> list[list[Narrow]]:
         window = self.window
@@ -191,7 +206,14 @@ class Inspection:
                 kernels = [kernel for kernel in kernels if self.kernels.nearly_gives(kernel)]
             if self.comparison.difference(kernels, louder) is None:
                 found.append(steps)
-        return found
+        return [self._with_all_shown(steps) for steps in found]
+
+    def _with_all_shown(self, steps: list[Narrow]) -> list[Narrow]:
+        """A kernel that rounds twice is listed under one of its steps, and needs leave for both."""
+        shown = self.kernels.shown
+        if shown is None or shown.step not in steps:
+            return steps
+        return [step for step in NARROW_STEPS if step in (*steps, *shown.steps)]
 
     def difference(self) -> Difference:
         """How an output that no steps explain is unlike the common kernels."""

@@ -58,7 +58,10 @@ class LegalKernels:
 
     @lazy
     def roundings(self) -> list[Rounding]:
-        return find_roundings(self.residual)
+        found = find_roundings(self.residual)
+        if self.piece.k == 1 and not self.piece.activation and not self.residual.addend.any():
+            return [each for each in found if not each.plan.products]  # to round that product is the last rounding
+        return found
 
     @lazy
     def shown(self) -> Rounding | None:

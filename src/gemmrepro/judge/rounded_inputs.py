@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmrepro.judge.by_size import weigh
+from gemmrepro.judge.by_size import explained, weigh
 from gemmrepro.judge.closer_look import look_closer
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.inspection import Inspection
@@ -22,7 +22,8 @@ from gemmrepro.operation.product import Product
 from gemmrepro.simulation.inputs import TF32_MODES
 
 
-def fault_under_tf32(seen: Inspection) -> Finding | None:
+def weigh_under_tf32(seen: Inspection) -> Finding | None:
+    """None if the inputs were not plainly rounded to TF32, or if the kernel seems to take another narrow step too."""
     shown, piece = seen.kernels.shown, seen.window.piece
     if shown is None or shown.step != "tf32" or any(piece.format(side) != "fp32" for side in SIDES):
         return None
@@ -40,6 +41,8 @@ def fault_under_tf32(seen: Inspection) -> Finding | None:
     found = weigh(without_tf32)
     if found.is_excused:
         found = look_closer(without_tf32, found)
+    if found.verdict == "rounding":
+        return explained(seen, "reduced-precision", "like-legal", [["tf32"]])
     if found.is_excused:
         return None
 

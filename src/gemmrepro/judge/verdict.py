@@ -27,7 +27,7 @@ from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.integers import weigh_integers
 from gemmrepro.judge.judgement import Element, Errors, Judgement, Tolerance, reason
 from gemmrepro.judge.passing import held_to
-from gemmrepro.judge.rounded_inputs import fault_under_tf32
+from gemmrepro.judge.rounded_inputs import weigh_under_tf32
 from gemmrepro.judge.survey import Survey, survey
 from gemmrepro.judge.tolerance import tolerance
 from gemmrepro.judge.wording import worded
@@ -96,8 +96,9 @@ def _judge_floats(seen: Inspection, search: bool, hints: Sequence[str], made_by:
     finding = weigh(seen)
     if search:
         finding = try_plans(seen, finding, hints, parse(made_by) if made_by else None)
-    if finding.basis != "replay" and finding.is_excused:
-        finding = replace(fault_under_tf32(seen) or look_closer(seen, finding), coverage=finding.coverage)
+    if finding.basis != "replay" and not finding.is_final:
+        sharper = weigh_under_tf32(seen) or (look_closer(seen, finding) if finding.is_excused else finding)
+        finding = replace(sharper, coverage=finding.coverage, replay=finding.replay if sharper.is_excused else None)
     window = seen.window
     if window.k == 1 and window.piece.has_epilogue:
         finding = _with_early_rounding(finding)

@@ -40,7 +40,7 @@ def find_fault(inquiry: Inquiry, by_place: bool) -> Finding | None:
 
     # A fault that is smaller than the noise marks few elements or none, though it may be in all.
     is_everywhere = evidence.region.all() or any(each.reason == proven.reason for _, each in inquiry.unproven)
-    if is_everywhere and inquiry.marked.mean() < 1 / 2:
+    if is_everywhere and found.is_wrong and inquiry.marked.mean() < 1 / 2:
         return replace(found, reasons=[*found.reasons, reason("throughout")], is_wrong=None)
     return found
 
@@ -133,6 +133,8 @@ def _unproven_terms(inquiry: Inquiry, evidence: Evidence) -> Iterator[Hypothesis
 
 def _caused_by(inquiry: Inquiry, cause: Hypothesis, *notes: Reason) -> Finding:
     found = replace(_defect(inquiry, cause.reason, *notes), k=[list(span) for span in cause.k])
+    if cause.reason.code == "through-format":  # every element has been through it, however little that changed it
+        return replace(found, reasons=[*found.reasons, reason("throughout")], is_wrong=None)
     if not inquiry.seen.survey.is_whole or inquiry.marked.mean() <= 1 / 2:
         return found
     # The cause also marks the elements where it happens to be small.

@@ -128,7 +128,12 @@ def _other_activations(window: Residual) -> Iterator[Hypothesis]:
         for other in ("", *others):
             result = activated(replace(window.piece, activation=other), window.finished)
             result = result if other else result * window.piece.value("scale_out")
-            yield Hypothesis(reason("other-activation", given=given, used=other), np.nan_to_num(result - window.exact))
+            change = np.nan_to_num(result - window.exact)
+            changed = np.abs(change) > 2 * window.slack
+            # A kernel may skip its activation in a few tiles, but it has no second one for a few elements.
+            is_borne_out = 2 * np.count_nonzero(changed & window.misrounded) >= changed.sum()
+            if is_borne_out or not other:
+                yield Hypothesis(reason("other-activation", given=given, used=other), change)
 
 
 def _strides(operands: Operands) -> Iterator[Misreading]:

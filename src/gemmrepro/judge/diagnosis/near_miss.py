@@ -8,16 +8,16 @@ import numpy as np
 from gemmrepro.judge.bounds import narrow_output
 from gemmrepro.judge.diagnosis.faults import find_fault, name_fault
 from gemmrepro.judge.diagnosis.inquiry import Inquiry
-from gemmrepro.judge.diagnosis.places import bands, hull
+from gemmrepro.judge.diagnosis.places import bands, cuts_through_tiles, hull
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import reason
 from gemmrepro.judge.residual import Residual
-from gemmrepro.judge.thresholds import ESTABLISHED, MISSED, STRUCTURE
+from gemmrepro.judge.thresholds import ENOUGH, ESTABLISHED, MISSED, STRUCTURE
 from gemmrepro.operation.floats import differ, widen
 from gemmrepro.operation.formats import Array
 from gemmrepro.simulation.description import narrow_steps
-from gemmrepro.simulation.plan import Plan
+from gemmrepro.simulation.plan import HALF_FORMATS, Plan
 from gemmrepro.simulation.replay import replay_piece, replay_unstored
 
 
@@ -70,9 +70,19 @@ def _fault_among(
         return name_fault(inquiry, wrong, reason("too-large"))
     if fault := find_fault(inquiry, by_place=not is_atomic):
         return fault
+    if not is_atomic and _misses_fill_lines(inquiry):
+        return Finding("inconclusive", "replay", [reason("keeps-to-lines"), reason("probe")], is_wrong=misses)
     if _misses_lean(inquiry, plan):
         return Finding("inconclusive", "replay", [reason("misses-lean"), reason("probe")], is_wrong=misses)
     return None
+
+
+def _misses_fill_lines(inquiry: Inquiry) -> bool:
+    """Whether most elements of a few rows or columns are missed. Another order of fp32 sums changes few of 16 bits."""
+    seen, missed = inquiry.seen, inquiry.marked
+    if seen.window.format not in HALF_FORMATS or np.count_nonzero(missed & seen.window.distinct) < ENOUGH:
+        return False
+    return missed[hull(missed)].mean() > 1 / 2 and cuts_through_tiles(missed, seen.bounds.sensitive, seen.survey)
 
 
 def _misses_lean(inquiry: Inquiry, plan: Plan) -> bool:

@@ -23,6 +23,12 @@ def hull(elements: Array) -> Array:
     return np.asarray(batches & rows & columns)
 
 
+def has_neighbour(elements: Array) -> Array:
+    """Whether one of these lies just above, below, left or right."""
+    padded = np.pad(elements, ((0, 0), (1, 1), (1, 1)))
+    return np.asarray(padded[:, :-2, 1:-1] | padded[:, 2:, 1:-1] | padded[:, 1:-1, :-2] | padded[:, 1:-1, 2:])
+
+
 def bands(combine: np.ufunc, values: Array) -> Iterator[Array]:
     """The values combined over each batch, over each band of a tile's rows, and over each of a tile's columns."""
     for others, width in zip(OTHER_AXES, (1, TILE, TILE), strict=True):
