@@ -7,7 +7,8 @@ import typer
 
 from gemmrepro.cli.product_options import DTYPE_HELP, ProductOptions, naming, with_product_options
 from gemmrepro.errors import InputError
-from gemmrepro.operation.files import save_tensors
+from gemmrepro.operation.files import has_mark, save_tensors
+from gemmrepro.ownership import require_ours
 from gemmrepro.simulation.plan import parse
 from gemmrepro.simulation.replay import replay as run_plan
 from gemmrepro.testing.checking.product import size
@@ -17,6 +18,7 @@ from gemmrepro.testing.checking.wording import labelled
 _FILE_HELP = "A .safetensors, .npz or .pt file with the tensors a and b (or weight). Its out, if any, is not read."
 _PLAN_HELP = "How the kernel adds, such as 'hopper split=4/64 out=bf16'. `gemmrepro check` prints an output's plan."
 _OUTPUT_HELP = "The .safetensors, .npz or .npy file to write. The tensor in it is named out."
+_MARK = "Computed on a CPU by gemmrepro replay, and not measured."
 
 
 @with_product_options
@@ -32,12 +34,13 @@ def replay(
     parsed = parse(plan)
     if file.exists() and output.exists() and output.samefile(file):
         raise InputError(f"{output}: this would overwrite the inputs; give -o another name")
+    require_ours(output, lambda path: has_mark(path, _MARK))
     with naming(file):
         given = options.gather(file, "a", "b")
     with naming(file, InputError):
         operands = operands_for(given, parsed, dtype)
         out = run_plan(operands, parsed)
-    save_tensors(output, {"out": out})
+    save_tensors(output, {"out": out}, _MARK)
     print(f"Wrote {output}. It holds `out` ({size(out.shape)}, {parsed.out}), which was computed on the CPU.")
     unused = ", ".join(given.unused)
     print(labelled({"plan": str(parsed), "replay": in_words(parsed, operands), "unused": unused}))

@@ -72,7 +72,8 @@ def _inferred(side: Side, matrix: tuple[int, ...], shapes: dict[str, tuple[int, 
             if size is None:
                 raise InputError(
                     f"{name} is {spell_shape(shape[2:])}, which does not broadcast to {spell_shape(matrix)}, "
-                    f"and no usual block fits it; if it has one value per block, give block_{side}"
+                    f"and no block of powers of two fits it, nor do equal blocks; "
+                    f"if it has one value per block, give block_{side}"
                 )
             block[axis] = size
     return block[0], block[1]

@@ -64,11 +64,11 @@ def read_safetensors(path: Path) -> Contents:
     return tensors
 
 
-def write_safetensors(file: IO[bytes], tensors: Mapping[str, Array]) -> None:
+def write_safetensors(file: IO[bytes], tensors: Mapping[str, Array], mark: str = "") -> None:
     """Widest format first, which keeps every tensor aligned. No tensor is copied."""
     codes, end = {dtype: code for code, dtype in _SAFETENSORS.items()}, 0
     order = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
-    header: dict[str, Any] = {}
+    header: dict[str, Any] = {"__metadata__": {"comment": mark}} if mark else {}
     for name in order:
         x = tensors[name]
         if x.dtype in codes:

@@ -33,6 +33,7 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
+_MARKED_BYTES = 512
 
 
 def load_tensors(path: Path) -> Contents:
@@ -72,20 +73,33 @@ def load_tensor(path: Path, key: str | None = None) -> Array:
     return tensors[key]
 
 
-def save_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
-    """Write a `.safetensors` or `.npz` file, or an `.npy` file of one tensor."""
+def save_tensors(path: Path, tensors: Mapping[str, Array], mark: str = "") -> None:
+    """Write a `.safetensors` or `.npz` file, or an `.npy` file of one tensor.
+
+    `mark` is a comment, which goes in the header of the first kind. The others end with it, where NumPy does not look.
+    """
     # safetensors writes an array's memory as it lies, which would scramble a transposed one.
     dense = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     suffix = path.suffix.lower()
     if suffix not in (".safetensors", ".npz") and (suffix, len(dense)) != (".npy", 1):
         raise InputError(f"{path}: name it .safetensors or .npz, or .npy for a single tensor")
-    with atomic.replacing(path) as partial, partial.open("wb") as file:
+    with atomic.replacing(path) as partial, partial.open("w+b") as file:
         if suffix == ".safetensors":
-            containers.write_safetensors(file, dense)
+            containers.write_safetensors(file, dense, mark)
         elif suffix == ".npz":
             np.savez(file, **{name: containers.for_numpy(x) for name, x in dense.items()})  # type: ignore[arg-type]
+            with zipfile.ZipFile(file, "a") as archive:
+                archive.comment = mark.encode()
         else:
             np.save(file, containers.for_numpy(next(iter(dense.values()))))
+            file.write(mark.encode())
+
+
+def has_mark(path: Path, mark: str) -> bool:
+    with path.open("rb") as file:
+        head = file.read(_MARKED_BYTES)
+        file.seek(max(path.stat().st_size - _MARKED_BYTES, 0))
+        return mark.encode() in head + file.read()
 
 
 def listing(tensors: Mapping[str, Array]) -> str:

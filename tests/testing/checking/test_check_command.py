@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from commandline import gemmrepro
 
@@ -115,6 +116,19 @@ def test_the_plan_replays_from_the_inputs_however_they_were_saved(tmp_path, dtyp
 
 def test_replay_does_not_overwrite_its_inputs():
     assert gemmrepro("replay", "good.safetensors", "--plan", "hopper out=bf16", "-o", "good.safetensors").status == 2
+
+
+@pytest.mark.parametrize("name", ["out.safetensors", "out.npz", "out.npy"])
+def test_replay_replaces_only_its_own_output(tmp_path, name):
+    def replayed(plan):
+        return gemmrepro("replay", "good.safetensors", "--plan", plan, "-o", name).status
+
+    assert replayed("hopper out=bf16") == replayed("hopper out=fp32") == 0
+    loaded = safetensors.numpy.load_file(name) if name.endswith("safetensors") else np.load(name)
+    assert (loaded if name.endswith("npy") else loaded["out"]).dtype == np.float32
+    save_tensors(tmp_path / name, {"out": LOSSY})
+    assert replayed("hopper out=bf16") == 2
+    assert load_tensor(tmp_path / name).tobytes() == LOSSY.tobytes()
 
 
 def test_a_saved_case_holds_the_same_product_and_spares_an_edited_one(tmp_path):

@@ -110,10 +110,11 @@ def _held_to_settings(call: Call, judge_with: Callable[..., _Answer], operands: 
 
 
 def credible_replay(judgement: Judgement, device: str) -> Replay | None:
-    """A 16-bit output hides most of its sums' last bits, so a plan for tensor cores can fit a CPU's by chance."""
-    if judgement.replay and device == "cpu" and parse(judgement.replay.plan).step in STEPS:
+    """A 16-bit output hides most of its sums' last bits, so a plan can fit by chance, as a GPU's may on a CPU."""
+    replay = judgement.replay
+    if replay is None or not replay.decisive or (device == "cpu" and parse(replay.plan).step in STEPS):
         return None
-    return judgement.replay
+    return replay
 
 
 def as_a_guess(judgement: Judgement, module_class: str) -> Judgement:
