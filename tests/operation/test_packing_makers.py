@@ -108,7 +108,7 @@ def linear(x, weight):
 
 def assert_needs_only_dequantising(out, **held):
     assert gemmrepro.assert_correct(out=out, **held, allow=["dequantised"]).explanations == [["dequantised"]]
-    out[:, -1] *= 1.25
+    out[:, -1] += out.std()
     assert gemmrepro.check(out=out, **held, allow=["dequantised"]).verdict == "defect"
 
 

@@ -94,7 +94,7 @@ def test_mistakes_are_worded_for_python():
 
 def test_a_failure_becomes_a_case_with_the_function_and_the_views(tmp_path):
     a, b = randn(2, 5, 80)[..., 8:72], randn(24, 64).T
-    with pytest.raises(AssertionError, match=r"(?s)60 to 63.*Wrote .*bug\.yaml"):
+    with pytest.raises(AssertionError, match=r"(?s)60 to 63.*Wrote .*bug/test_.*\.yaml"):
         gemmrepro.assert_correct(a, b, lossy, save_case=tmp_path / "bug")
     case = load_case(next(tmp_path.glob("bug/test_*.yaml")))
     problem, function = case.series[0].problem, case.document.implementations["lossy"]

@@ -250,3 +250,15 @@ def test_a_layer_of_gpt_oss_under_its_own_names(check):
     assert check(held, "--packing fp4 --group-sizes 8,8").status == 0
     held |= {f"mlp.experts.gate_up_proj_{name}": y[::-1] for name, y in layer.items()}
     assert check(held, "--packing fp4 --group-sizes 8,8 --weight mlp.experts.down_proj_blocks").status == 0
+
+
+@pytest.mark.parametrize("rows", [1, M])
+def test_quantised_inputs_are_suggested_for_that_rounding_and_not_for_noise_of_its_size(rows):
+    x, weight, scale = normal(1, rows, K), (normal(2, N, K) * 30).astype(np.int8), positive(3, N, 1)
+    step = np.abs(wide(x)).max(1, keepdims=True) / 127
+    exact, by_codes = (each @ (weight * wide(scale)).T for each in (wide(x), np.rint(x / step) * step))
+    noisy = exact + (by_codes - exact) * np.random.default_rng(0).choice([-1, 1], exact.shape)
+    held = {"x": x, "weight": weight, "weight_scale": scale}
+    healthy, faulty = (gemmrepro.check(**held, out=out.astype(np.float16)) for out in (by_codes, noisy))
+    assert healthy.explanations == [["quantised-inputs"]] and "allow=['quantised-inputs']" in healthy.cause
+    assert faulty.verdict == "inconclusive" and "allow" not in faulty.cause

@@ -125,7 +125,7 @@ _NOTES = {
         "If the call applied that, give {give[activation]:{activation}}.",
     ),
     "quantised-input": Remark(
-        "The error is as large as that of a kernel that quantises `a` to 8 bits itself.",
+        "The error follows that of a kernel that quantises `a` to 8 bits itself.",
         "If you know that this kernel does so, give {give[allow]:quantised-inputs}.",
     ),
     # Signs that something was left out.
@@ -138,6 +138,10 @@ _NOTES = {
     ),
     "forgotten-scales": Remark(
         "`out` is the product times some scales.", "If the call had scales, give `scale_a` and `scale_b`."
+    ),
+    "maybe-quantised": Remark(
+        "The error is as large as that of a kernel that quantises `a` itself, but a fault could be too.",
+        "If this kernel quantises `a`, {save} the quantised `a` with its scales.",
     ),
     "repacked": Remark(
         "The weights were read as {packing}, and `out` has only its size in common with their product.",

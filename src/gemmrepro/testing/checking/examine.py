@@ -26,6 +26,7 @@ from gemmrepro.testing.checking.omissions import (
     UNRELATED,
     UnusedTensors,
     doubts,
+    follows_quantised_input,
     forgotten,
     may_explain,
     unused_tensors,
@@ -240,6 +241,9 @@ def _with_cause_in_tensors(given: Given, found: _Judged, standard: _Standard) ->
     if judgement.verdict == "reduced-precision":  # the error is understood
         return found
     if _may_quantise_input(found):
+        # That step would pass any noise of its size, so it is suggested only if the error is that very rounding.
+        if not follows_quantised_input(operands, out):
+            return found.undecided(Reason("maybe-quantised"), Reason("as-given"))
         undecided = found.undecided(Reason("quantised-input"), Reason("as-given"))
         return replace(undecided, judgement=replace(undecided.judgement, explanations=[["quantised-inputs"]]))
     if omissions := forgotten(given, operands, out, judgement):
@@ -263,10 +267,7 @@ def _maybe_cast(found: _Judged) -> list[Reason]:
 
 
 def _may_quantise_input(found: _Judged) -> bool:
-    """Kernels for quantised weights, such as llama.cpp's, often quantise `a` too. The judge has to be told so.
-
-    That step is loud enough to hide a fault, so it is no explanation where the judge has found one.
-    """
+    """Kernels for quantised weights, such as llama.cpp's, often quantise `a` too. The judge has to be told so."""
     operands, judgement = found.operands, found.judgement
     has_codes = is_quantised(operands.b) or operands.scale_b is not None
     if is_quantised(operands.a) or not has_codes or judgement.errors.relative > UNRELATED or "k" in judgement.where:

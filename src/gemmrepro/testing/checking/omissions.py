@@ -10,13 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmrepro.errors import InputError
+from gemmrepro.judge.effects import quantising_inputs
+from gemmrepro.judge.evidence import slope
 from gemmrepro.judge.exact import exact
 from gemmrepro.judge.judgement import Judgement, Reason
+from gemmrepro.judge.residual import Residual
+from gemmrepro.judge.thresholds import LEAST_SLOPE
 from gemmrepro.judge.verdict import judge
-from gemmrepro.operation.floats import limits
+from gemmrepro.operation.floats import finite_part, limits
 from gemmrepro.operation.formats import Array, DType, is_integer, name_of
 from gemmrepro.operation.operands import Operands
 from gemmrepro.operation.packing.scales import is_quantised
+from gemmrepro.operation.product import Product
 from gemmrepro.testing.checking.given import Given
 from gemmrepro.testing.checking.product import fit_output, sample
 from gemmrepro.testing.checking.readings import MUCH_CLOSER, activated, distance, has_ambiguous_scale
@@ -181,6 +186,15 @@ def forgotten(given: Given, operands: Operands, out: Array, judgement: Judgement
     if _lacks_scales(operands, out) and _looks_scaled(got, truth):
         return [Reason("forgotten-scales")]
     return []
+
+
+def follows_quantised_input(operands: Operands, out: Array) -> bool:
+    """Whether the error follows that of a kernel which quantises `a` to 8 bits in one of the usual ways."""
+    part, got = sample(operands, out)
+    residual = Residual(Product.of(part, got.astype(out.dtype)).whole())
+    error = finite_part(residual.error / residual.norm)
+    slopes = (slope(error, finite_part(each.error / residual.norm)) for each in quantising_inputs(residual))
+    return any(each.exceeds(LEAST_SLOPE) for each in slopes)
 
 
 def doubts(given: Given, operands: Operands, out: Array, judgement: Judgement) -> list[Reason]:
