@@ -12,7 +12,7 @@ from gemmrepro.cases.source import ExtraSource, Matrix
 from gemmrepro.cases.symptom import Symptom
 from gemmrepro.operation.operands import OPERANDS, SIDES
 
-VERSION = 3  # the one that is written. Earlier versions have fewer fields, which mean the same
+VERSION = 3  # the one that is written. Earlier versions have fewer fields, and one other default: see `plain_problem`
 
 Changes = dict[Name, dict[str, Any]]  # implementation: the options to replace
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from gemmrepro.cases.problem import NUMBERS, Sweeps
+from gemmrepro.hunting.product.problems import usual_output
 from gemmrepro.operation.complex import as_real, is_complex
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.operands import SIDES, Operands, companions
 from gemmrepro.operation.problem import Problem
 
 
-def plain_problem(sweeps: Sweeps, sources: Mapping[str, Any]) -> Problem:
+def plain_problem(sweeps: Sweeps, sources: Mapping[str, Any], version: int) -> Problem:
     """At the first point, and as yet with no tensor but `a` and `b`."""
     numbers = sweeps.model_dump(include=set(NUMBERS), exclude_none=True)
     if twice := sorted(numbers.keys() & sources.keys()):
@@ -23,6 +24,8 @@ def plain_problem(sweeps: Sweeps, sources: Mapping[str, Any]) -> Problem:
         numbers.setdefault("beta", 1.0)
     if numbers.get("alpha") == 1:
         del numbers["alpha"]
+    # Before version 3, scales did not change the default format of the output.
+    operands = {*numbers, *sources} if version >= 3 else set()
     return Problem(
         m=sweeps.m[0],
         n=sweeps.n[0],
@@ -31,7 +34,7 @@ def plain_problem(sweeps: Sweeps, sources: Mapping[str, Any]) -> Problem:
         shared_b=sweeps.shared_b,
         dtype=sweeps.dtype,
         b_dtype=None if sweeps.b_dtype == sweeps.dtype else sweeps.b_dtype,
-        out_dtype=sweeps.output,
+        out_dtype=sweeps.out_dtype or usual_output(sweeps.dtype, operands),
         a=sources["a"].storage,
         b=sources["b"].storage,
         two_of_four=sweeps.sparsity == ["2:4"],

@@ -8,7 +8,6 @@ from pydantic import AfterValidator, Field, create_model, model_validator
 
 from gemmrepro.cases.fields import MAX_POINTS, Format, Section, Sparsities, Sweep
 from gemmrepro.operation.activations import ACTIVATIONS, activation_named
-from gemmrepro.operation.formats import FORMATS, is_integer
 from gemmrepro.operation.groups import Axis
 from gemmrepro.operation.operands import OPERANDS, SETTINGS
 from gemmrepro.runner.jobs import Axes
@@ -47,7 +46,9 @@ class Sweeps(_Operation):
     sparsity: Sparsities | None = Field(None, description="Percent of `a` set to zero, or `2:4`.")
     dtype: Format = Field(description="The format of `a`, and by default of `b`.")
     b_dtype: Format | None = Field(None, description="The format of `b`, such as uint4 for a quantised weight.")
-    out_dtype: Format | None = Field(None, description="By default `dtype`; int32 for int8, and bf16 for fp8.")
+    out_dtype: Format | None = Field(
+        None, description="By default `dtype`; bf16 for fp8; int32 for int8, or fp32 if scaled."
+    )
     shared_b: bool = Field(False, description="One `b` for every batch, as with a 3-D input to a linear layer.")
     group_ends: list[Annotated[int, Field(ge=0)]] | None = Field(
         None, min_length=1, max_length=MAX_GROUPS, description=OPERANDS["group_ends"].help
@@ -85,10 +86,6 @@ class Sweeps(_Operation):
             )
         return self
 
-    @property
-    def output(self) -> str:
-        return self.out_dtype or usual_output(self.dtype)
-
     def settings(self) -> dict[str, Any]:
         return self.model_dump(include=set(SETTINGS))
 
@@ -98,12 +95,6 @@ class Sweeps(_Operation):
     def points(self) -> list[Axes]:
         axes = self.axes()
         return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-
-
-def usual_output(dtype: str) -> str:
-    if FORMATS[dtype].itemsize > 1:
-        return dtype
-    return "int32" if is_integer(FORMATS[dtype]) else "bf16"
 
 
 def point_name(variant: str, axes: Axes) -> str:

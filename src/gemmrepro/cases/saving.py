@@ -17,8 +17,8 @@ from gemmrepro.backends import Backend
 from gemmrepro.backends.base import WITH_SECRETS
 from gemmrepro.cases.case import case_from
 from gemmrepro.cases.model import VERSION
-from gemmrepro.cases.problem import usual_output
 from gemmrepro.errors import InputError
+from gemmrepro.hunting.product.problems import usual_output
 from gemmrepro.operation.files import save_tensors
 from gemmrepro.operation.formats import FORMATS, Array
 from gemmrepro.operation.groups import output_shape
@@ -32,7 +32,8 @@ Document = dict[str, Any]
 def describe_problem(problem: Problem, sources: Mapping[str, Document]) -> Document:
     """A case's `problem` and data, without what is the default."""
     fields: Document = {name: getattr(problem, name) for name in ("m", "n", "k", "batch", "dtype", "b_dtype")}
-    fields["out_dtype"] = None if problem.out_dtype == usual_output(problem.dtype) else problem.out_dtype
+    usual_format = usual_output(problem.dtype, {*problem.numbers, *problem.extras})
+    fields["out_dtype"] = None if problem.out_dtype == usual_format else problem.out_dtype
     fields["shared_b"] = problem.shared_b or None
     fields["sparsity"] = "2:4" if problem.two_of_four else None
     fields |= {GROUP_ENDS: problem.group_ends, "groups_cut": problem.groups_cut} | problem.numbers | problem.settings()

@@ -67,7 +67,7 @@ def series_of(
         sweeps = _merged(document.problem, as_tensors | variant.problem, Sweeps, path)
     sources = sources_of(document, variant)
     with at_field(path, f"{prefix}problem"):
-        problem = plain_problem(sweeps, sources)
+        problem = plain_problem(sweeps, sources, document.version)
     for key, source in sources.items():
         if isinstance(source, ExtraSource):
             with at_field(path, prefix + key):
