@@ -71,6 +71,22 @@ def test_the_second_bundle_verifies_and_gives_its_tables_verdicts():
     assert stored["m=16 n=256 k=640", "scaled-mm"] == "defect"
 
 
+def test_a_bundle_whose_verdict_the_judge_no_longer_gives_verifies_and_says_so():
+    status, output = gemmrepro("verify", SECOND / "loud.zip")
+    assert status == 0 and "5 of the 5 rows" in output
+    assert "judged as reduced-precision is now judged as inconclusive" in output
+
+
+def test_the_second_bundle_of_a_kernel_matches_its_case_and_its_failure_gets_a_code():
+    Path("config/cases").mkdir(parents=True)
+    for name in ("loud.yaml", "kernels.py"):
+        shutil.copy(SECOND / name, "config/cases")
+    rows = {row["implementation"]: row for row in imported(SECOND / "loud.zip", "loud").to_pylist()}
+    failed = rows.pop("raises")
+    assert (failed["failure"], failed["exception"]) == ("raised", "ValueError") and "about to reshape" in failed["log"]
+    assert [row["status"] for row in rows.values()] == ["ok"] * 5
+
+
 def test_the_second_archive_of_runs_still_matches_its_case():
     Path("config/cases").mkdir(parents=True)
     shutil.copy(SECOND / "on-a-cpu.yaml", "config/cases")

@@ -10,7 +10,7 @@ from gemmrepro.analysis.single import run_case
 from gemmrepro.cases.case import Case, load_case
 from gemmrepro.evidence.bundle.contents import jobs_of
 from gemmrepro.evidence.bundle.making import make_bundle
-from gemmrepro.results.runs import CPU, MODELLED, StoredRun, find_runs, load_runs, store_of
+from gemmrepro.results.runs import CPU, MODELLED, StoredRun, find_runs, load_runs, ran_edited_code, store_of
 from gemmrepro.results.validity import has_its_outputs, has_the_same_code, is_current, software
 from gemmrepro.runner.machine import probe
 from gemmrepro.runner.records import DamagedRun, Run
@@ -55,7 +55,7 @@ def _standing(project: Project, case: Case, results: Path) -> list[StoredRun]:
         is_from_here = stored.machine == (machine.name if machine else CPU)
         if is_from_here and run.header.software != software(project, case.jobs, run):
             continue
-        if is_from_here and not has_the_same_code(results, run, case.jobs):
+        if ran_edited_code(results, run.header) or (is_from_here and not has_the_same_code(results, run, case.jobs)):
             continue
         is_whole = has_its_outputs(run, store_of(results, None))
         if is_whole and is_current(run, jobs_of(case, stored)) and not run.unimportable():

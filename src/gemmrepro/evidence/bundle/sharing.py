@@ -51,7 +51,7 @@ def with_digests_of(run: Run, bundled: Case, case: Case) -> Run:
 
 
 def shareable_judgement(judgement: Judgement, is_private: bool) -> Judgement:
-    """An element is a piece of the user's data, also in a cause. Verdicts and error figures are what a bundle is for."""
+    """An element is a piece of the user's data, also in a cause. A bundle is for verdicts and error figures."""
     if not is_private:
         return judgement
     reasons = [each for each in judgement.reasons if not each.fields.keys() & _ELEMENTS]
