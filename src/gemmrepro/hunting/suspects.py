@@ -160,8 +160,12 @@ class Suspects:
         is_history = name in self._trials.history.quantities
         if suspect.kind in FATAL or (suspect.kind == "raises" and not is_history):  # no runner says what ran then
             return self._trials.quantity(name).is_known_before
-        # The search itself repeats the shapes that fail, so history may seem to matter unless it always does.
-        return not is_history or len(np.unique(table.columns[name][table.wrong])) == 1
+        if not is_history:
+            return True
+        # The search itself repeats the shapes that fail, so history may seem to matter unless it always does. A fault
+        # that needs the calls before to be unlike it cannot have shown in every repeat.
+        values = set(table.columns[name][table.wrong].tolist())
+        return values == {"True"} or (values == {"False"} and suspect.is_intermittent)
 
     def _outranks(self, other: Suspect, suspect: Suspect) -> bool:
         """A failure inside two rules goes to the earlier fault, or to the one that exact data shows."""

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import replace
 from functools import lru_cache
-from itertools import pairwise
 from random import Random
 
 import numpy as np
@@ -85,10 +84,6 @@ def as_laid_out(call: HuntCall, problem: Problem) -> Problem:
             raise InputError(f"in a case only a and b can have a layout, a padding or an offset, and here {name} has")
     problem = replace(problem, a=_storage(call, problem, "a"), b=_storage(call, problem, "b"))
     return problem.with_number("beta", 1.0) if problem.has_c and not problem.has("beta") else problem
-
-
-def group_sizes(problem: Problem) -> list[int]:
-    return [end - start for start, end in pairwise((0, *(problem.group_ends or ())))]
 
 
 def _group_ends(call: HuntCall, size: int, random: Random) -> tuple[int, ...]:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from gemmrepro.hunting.calls import HuntCall
-from gemmrepro.hunting.product.problems import AXES, LAID_OUT, group_sizes, placement_of
+from gemmrepro.hunting.product.problems import AXES, LAID_OUT, placement_of
 from gemmrepro.hunting.quantities import Quantity, memory_quantities, switch
 from gemmrepro.hunting.space import Space
 from gemmrepro.operation.operands import OPERAND_NAMES, SIDES
@@ -27,7 +28,7 @@ def quantities_of(space: Space, call: HuntCall, problem: Problem, facts: Mapping
         row["large_values"] = str(call["large_values"] and not call.exact)
         row["many_bits"] = str(call["large_values"] or not call.exact)
     if "empty_groups" in space.choices:
-        row |= _of_groups(group_sizes(problem))
+        row |= _of_groups(problem.group_ends or ())
     for side in SIDES:
         place = placement_of(call, problem, side)
         row[f"stride_{side}"] = place.line_stride
@@ -49,13 +50,14 @@ def quantity_named(name: str) -> Quantity:
     return _QUANTITIES.get(name) or Quantity(name, "category")
 
 
-def _of_groups(sizes: list[int]) -> dict[str, Any]:
+def _of_groups(ends: tuple[int, ...]) -> dict[str, Any]:
     """As they were drawn, since a call with few lines has empty groups whether it asks for them or not."""
+    sizes = [end - start for start, end in pairwise((0, *ends))]
     return {
         "empty_groups": str(0 in sizes),
         "empty_first_group": str(sizes[:1] == [0]),
         "empty_last_group": str(sizes[-1:] == [0]),
-        "group_alignment": math.gcd(*sizes),
+        "group_alignment": math.gcd(*ends[:-1]),
     }
 
 
@@ -64,8 +66,8 @@ def _of_a_group(on: str, off: str, cost: float = 0) -> Quantity:
 
 
 _GROUP_ALIGNMENT_PHRASES = {
-    **{("multiple", step): f"every group's size is a multiple of {step}" for step in _ALIGNMENTS},
-    **{("no-multiple", step): f"a group's size is no multiple of {step}" for step in _ALIGNMENTS},
+    **{("multiple", step): f"every group starts at a multiple of {step}" for step in _ALIGNMENTS},
+    **{("no-multiple", step): f"a group starts at no multiple of {step}" for step in _ALIGNMENTS},
 }
 _BETA_PHRASES = {("=", "None"): "beta is neither 0 nor 1", ("!=", "None"): "beta is 0 or 1"}
 _BATCH_PHRASES = {(">", 0): "there is a batch dimension", ("<=", 0): "there is no batch dimension"}
@@ -90,7 +92,7 @@ _QUANTITIES: dict[str, Quantity] = {
     "empty_groups": _of_a_group("a group is empty", "no group is empty"),
     "empty_first_group": _of_a_group("the first group is empty", "the first group is not empty", cost=0.5),
     "empty_last_group": _of_a_group("the last group is empty", "the last group is not empty", cost=0.5),
-    "group_alignment": Quantity("the groups' sizes", "stride", 0.5, _GROUP_ALIGNMENT_PHRASES, topics=("groups",)),
+    "group_alignment": Quantity("the groups' starts", "stride", 0.5, _GROUP_ALIGNMENT_PHRASES, topics=("groups",)),
     "alpha_is": Quantity("alpha", "category", phrases={("=", "None"): "alpha differs from 1"}),
     "beta_is": Quantity("beta", "category", phrases=_BETA_PHRASES),
     "nan_around": switch("NaN lies around the inputs", "no NaN lies around the inputs", cost=0.5),
