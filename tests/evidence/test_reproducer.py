@@ -180,3 +180,43 @@ def test_it_says_so_where_one_file_cannot_hold_both_sides():
     document = {"version": 1, "title": "t", "problem": {"m": 1, "n": 1, "k": 1, "dtype": "fp32"}}
     with pytest.raises(CannotReproduce, match="one file cannot run `cublas` beside `torch`"):
         reproducer(with_no_runs(case_from(document | {"implementations": jobs}, Path("t.yaml"))))
+
+
+def crashing(implementation):
+    document = {"version": 1, "title": "t", "problem": {"m": 1, "n": 1, "k": 1, "dtype": "fp32"}}
+    document |= {"implementations": {"it": implementation}, "symptom": {"of": "it", "crash": True}}
+    return reproducer(with_no_runs(case_from(document, Path("t.yaml"))))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "status"),
+    [
+        ("def matmul(a, b): raise RuntimeError", 1),
+        ("def matmul(a, b): return a @ b", 0),
+        ("def matmul(a, b): import absent", 2),
+        ("raise RuntimeError\ndef matmul(a, b): pass", 2),
+    ],
+)
+def test_only_an_error_in_the_call_is_the_tickets_crash(kernel, status):
+    Path("k.py").write_text(kernel)
+    made = crashing({"backend": "python", "framework": "numpy", "file": "k.py"})
+    assert subprocess.run([sys.executable, "-c", made.text], capture_output=True).returncode == status
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_an_error_in_a_cuda_call_is_the_tickets_crash():
+    Path("k.cu").write_text('void launch(const gemmrepro::Call&) { throw std::runtime_error("it failed"); }')
+    Path("repro.cu").write_text(crashing({"backend": "cuda", "file": "k.cu"}).text)
+    compile_for_the_cpu(Path("repro.cu"))
+    assert subprocess.run(["./repro"], capture_output=True).returncode == 1
+
+
+def test_a_kernel_that_ran_from_ptx_is_built_as_ptx():
+    builds = [crashing({"backend": "cutlass", "ptx": ptx}).commands[0] for ptx in (True, False)]
+    assert ["code=compute_" in build for build in builds] == [True, False]
+
+
+def test_a_setting_that_was_kept_private_is_counted_and_not_set():
+    made = crashing({"backend": "cublas", "env": {"WITHHELD_1": "withheld-1", "NVIDIA_TF32_OVERRIDE": "0"}})
+    assert made.commands[-1] == "NVIDIA_TF32_OVERRIDE=0 ./repro"
+    assert "had 1 setting that is not published" in " ".join(made.text.replace("//", "").split())

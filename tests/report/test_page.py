@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from recorded_rows import CASES, recorded_data
 from rows import CUBLAS, DEFECT, case_of, data_of, environment, section
 
 from gemmrepro.analysis.error_map import ErrorMap
@@ -38,6 +39,11 @@ last('tbody td').scrollIntoView({block: 'end', inline: 'end'});
 document.body.textContent = JSON.stringify({
     seen: ['tbody td', 'thead th', 'tbody th'].map(last).map(onTop),
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+})"></iframe>"""
+FIRST_SCREEN_PROBE = """<iframe src="report.html" width="1366" height="650" onload="
+const table = this.contentDocument.querySelector('.comparison'), box = table.getBoundingClientRect();
+document.body.textContent = JSON.stringify({
+    tickets: table.tBodies[0].rows.length, bottom: box.bottom, hidden: table.scrollWidth - table.parentNode.clientWidth,
 })"></iframe>"""
 
 
@@ -82,6 +88,16 @@ def test_the_last_cell_of_a_large_matrix_is_seen_with_its_case_and_its_toolkit(t
     cases = (case_of(f"case-{number}") for number in range(20))
     text = page.page([section(data_of(case, wrong_at_8, places)) for case in cases])
     assert in_a_browser(tmp_path, text, CORNER_PROBE) == {"seen": [True] * 3, "overflow": 0}
+
+
+@pytest.mark.slow
+def test_the_shipped_tickets_fit_a_laptops_first_screen_and_use_no_private_words(tmp_path):
+    text = page.page([section(recorded_data(name)) for name in CASES])
+    seen = in_a_browser(tmp_path, text, FIRST_SCREEN_PROBE)
+    assert (seen["tickets"], seen["hidden"]) == (6, 0) and seen["bottom"] <= 650
+    prose = re.sub(r"(?s)<(svg|code|style).*?</\1>|<.*?>", "", text)
+    private = "The ticket has|a model \\(|stand-in|forced|our rewrite|story|split=|tqdm|Times are rough"
+    assert re.findall(private, prose) == []
 
 
 def test_the_page_says_first_where_its_runs_came_from():

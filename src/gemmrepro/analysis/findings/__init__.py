@@ -65,10 +65,7 @@ class Findings:
     @property
     def key_result(self) -> Result | None:
         """The measured result that says the most: a wrong one, if there is any."""
-        results = list(self.answer.culprits)
-        if self.answer.other_bug:
-            results.append(self.answer.other_bug.example)
-        results += [check.suspect for check in self.checks[:1]]
+        results = [*self.answer.wrong_results, *(check.suspect for check in self.checks[:1])]
         return next((result for result in results if result.origin == "measured"), None)
 
     @property
