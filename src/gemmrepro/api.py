@@ -90,6 +90,7 @@ def assert_correct(
             function = None
         a, b = (a, b) if takes_operands else (examined.operands.a, examined.operands.b)
         try:
+            examined.require_whole_call()
             message += f"\nWrote {_case_writers().save_failure(Path(save_case), examined, a, b, function, steps)}"
         except (InputError, OSError) as error:
             message += f"\nNo case was written: {error}"

@@ -124,4 +124,6 @@ def _print_json(file: Path | None, sides: dict[str, Examined]) -> None:
 def _save(folder: Path, sides: list[Examined], allow: Collection[str] | None) -> Path:
     from gemmrepro.cases.failures import save_checked  # the case model is slow to import
 
+    for examined in sides:
+        examined.require_whole_call()
     return save_checked(folder, sides, allow)

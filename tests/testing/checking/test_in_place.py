@@ -129,3 +129,15 @@ def test_a_full_device_leaves_the_work_to_the_cpu(monkeypatch):
     monkeypatch.setattr(torch_array.DeviceArray, "beside", full)
     assert gemmrepro.check(*product()).verdict == "rounding"
     assert refused
+
+
+def test_packed_weights_and_unused_tensors_may_be_on_the_device_too():
+    x, _, _ = product()
+    words = torch.randint(-(2**31), 2**31, (34, 32), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    held = {"x": x, "qweight": words[:32], "qzeros": words[32:, :4], "scales": torch.full((2, 32), 0.5).bfloat16()}
+    held = {name: tensor.to(DEVICE) for name, tensor in held.items()}
+    on_cpu = dict(zip(held, as_arrays(*held.values()), strict=True))
+    out = torch.tensor(gemmrepro.replay(**on_cpu, plan="hopper out=fp32", packing="gptq"), device=DEVICE).bfloat16()
+    gemmrepro.assert_correct(**held, out=out, packing="gptq", expected=out, allow=[])
+    assert gemmrepro.check(**held, out=out, packing="gptq", residual=out.flip(0)).verdict == "inconclusive"
+    assert gemmrepro.check(**held, out=out.float(), packing="gptq").reasons[0].code == "widened-output"

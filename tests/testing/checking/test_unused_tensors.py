@@ -69,6 +69,14 @@ def test_the_user_says_that_a_tensor_is_a_part_of_the_call_or_none(check):
     assert check(LAYER | {"bias": randn(N)}, "--ignore bias").status == 0
 
 
+def test_no_case_is_written_that_lacks_such_a_tensor(check, tmp_path):
+    tensors, folder = LAYER | CALLS["residual"][0], tmp_path / "ticket"
+    assert "would lack `residual`" in check(tensors, f"--save-case {folder}").err
+    with pytest.raises(AssertionError, match="No case was written: a case would lack `residual`"):
+        gemmrepro.assert_correct(**tensors, save_case=folder)
+    assert not folder.exists()
+
+
 def test_in_python():
     found = gemmrepro.check(**LAYER, **CALLS["lora_A"][0], allow=[])
     assert (found.verdict, found.permitted) == ("inconclusive", False) and "ignore=['lora_A', 'lora_B']" in found.cause

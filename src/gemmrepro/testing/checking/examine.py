@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gemmrepro.errors import InputError
 from gemmrepro.judge.deferred import judge_lazily, judge_now
 from gemmrepro.judge.judgement import Judgement, Reason
 from gemmrepro.judge.passing import Decision, decide
@@ -20,7 +21,7 @@ from gemmrepro.operation.groups import leaves_lines_out
 from gemmrepro.operation.operands import SIDES, Operands
 from gemmrepro.operation.packing.scales import is_quantised
 from gemmrepro.simulation.steps import Narrow, covered_by
-from gemmrepro.testing.checking.advice import Spelling, noted
+from gemmrepro.testing.checking.advice import Spelling, noted, option
 from gemmrepro.testing.checking.given import Given
 from gemmrepro.testing.checking.omissions import (
     UNRELATED,
@@ -48,10 +49,17 @@ class Examined:
     spelling: Spelling  # of the options that its advice names
     strict: bool = False
     is_as_held: bool = True  # false if the operands were unpacked or rearranged, so that the user has no such tensors
+    left_out: tuple[str, ...] = ()  # the unused tensors that keep the verdict from being decided
 
     @property
     def decision(self) -> Decision:
         return decide(self.judgement.verdict, self.judgement.permitted)
+
+    def require_whole_call(self) -> None:
+        """For writing a case, which would be judged as if the call had no other tensors."""
+        if self.left_out:
+            ignore = option("ignore", "", self.spelling)
+            raise InputError(f"a case would lack `{self.left_out[0]}`; give it its role, or name it with {ignore}")
 
     def on_host(self) -> "Examined":
         return replace(self, operands=on_host(self.operands), out=np.asarray(self.out))
@@ -153,14 +161,16 @@ def examine(
             found = _with_slips(given, found, standard, out_may_be_widened=out_dtype is None)
         elif not as_given and not found.passes and out.size:
             found = _with_slips_mentioned(given, found.on_host(), standard, out_may_be_widened=out_dtype is None)
-        found = _with_unused(found, unused_tensors(given, unread, operands), allow)
+        unused = unused_tensors(given, unread, operands)
+        found = _with_unused(found, unused, allow)
 
     found = found.noting(*standard.advice(found), *_short_groups(given, operands))
     if out_dtype is None and is_integer(stored.roles["out"].dtype) and not is_integer(out.dtype):
         formats = {"stored": str(stored.roles["out"].dtype), "format": name_of(out.dtype)}
         found = found.noting(Reason("assumed-bits", formats))
     judgement = noted(found.judgement, list(found.notes), spelling)
-    return Examined(found.operands, found.out, judgement, spelling, strict, _is_as_held(given, operands))
+    left_out = tuple(unused.parts) if judgement.verdict == "inconclusive" else ()
+    return Examined(found.operands, found.out, judgement, spelling, strict, _is_as_held(given, operands), left_out)
 
 
 def _as_saved(operands: Operands, out: Array, standard: _Standard) -> _Judged:

@@ -115,7 +115,7 @@ def array_of(name: str, value: Any) -> Array:
         raise InputError(f"`{name}` {error}") from None
 
 
-class _Source(NamedTuple):
+class _ChosenTensor(NamedTuple):
     tensor: Array
     name: str = ""  # in the main file
     is_guessed: bool = False
@@ -143,7 +143,7 @@ def from_file(
     replaced = [name for role, name in found.items() if operand_of(role) in filled]
     found = {role: name for role, name in found.items() if name not in replaced}
     require_readable(file, contents, found.values())
-    chosen |= {role: _Source(contents[name], name, name in contents.guessed) for role, name in found.items()}
+    chosen |= {role: _ChosenTensor(contents[name], name, name in contents.guessed) for role, name in found.items()}
 
     names = {role: source.name or role for role, source in chosen.items()}
     others = [name for name in free if name not in found.values() and not _is_ignored(name, ignore)]
@@ -176,7 +176,7 @@ def _is_filled(role: str, roles: Collection[str]) -> bool:
     return role in roles or (role == "b" and "weight" in roles)
 
 
-def _names_by_role(free: Collection[str], chosen: Mapping[str, _Source], packing: str | None) -> dict[str, str]:
+def _names_by_role(free: Collection[str], chosen: Mapping[str, _ChosenTensor], packing: str | None) -> dict[str, str]:
     """The roles of a file's tensors that no option has named."""
     names = role_names(free, packing)
 
@@ -238,7 +238,7 @@ def _require_roles(roles: Collection[str], contents: Contents, needed: Collectio
         raise Mistake("missing", role=role, among=f" among {listing(contents)}" if contents else "")
 
 
-def _in_formats(chosen: dict[str, _Source], formats: Mapping[str, str]) -> dict[str, _Source]:
+def _in_formats(chosen: dict[str, _ChosenTensor], formats: Mapping[str, str]) -> dict[str, _ChosenTensor]:
     chosen = dict(chosen)
     for name, spelling in formats.items():
         role = next((role for role, source in chosen.items() if name in (role, source.name)), None)
@@ -247,7 +247,7 @@ def _in_formats(chosen: dict[str, _Source], formats: Mapping[str, str]) -> dict[
         tensor, dtype = chosen[role].tensor, FORMATS[canonical(spelling)]
         if tensor.itemsize != dtype.itemsize:
             raise InputError(f"`{name}` is {tensor.dtype}, which cannot hold the bits of {spelling}")
-        chosen[role] = _Source(tensor.view(dtype), chosen[role].name)
+        chosen[role] = _ChosenTensor(tensor.view(dtype), chosen[role].name)
     return chosen
 
 
@@ -269,7 +269,7 @@ def _numbers(role: str, source: str) -> Array | None:
     return None
 
 
-def _resolve(role: str, source: str, file: Path | None, contents: Contents, matrices: Collection[str]) -> _Source:
+def _resolve(role: str, source: str, file: Path | None, contents: Contents, matrices: Collection[str]) -> _ChosenTensor:
     """`source` is a name in the main file, a number, a file, or FILE:NAME.
 
     A saved tuple names its tensors 0, 1 and so on. Such a word is a number if that tensor cannot be what was meant.
@@ -279,9 +279,9 @@ def _resolve(role: str, source: str, file: Path | None, contents: Contents, matr
     if source in contents:
         is_misfit = source in matrices or (role in ("alpha", "beta") and contents[source].size > 1)
         if numbers is None or not is_misfit:
-            return _Source(contents[source], source, source in contents.guessed)
+            return _ChosenTensor(contents[source], source, source in contents.guessed)
     if numbers is not None and not Path(source).is_file():
-        return _Source(numbers)
+        return _ChosenTensor(numbers)
 
     path, _, key = source.rpartition(":")
     if Path(source).is_file() or not Path(path).is_file():
@@ -294,4 +294,4 @@ def _resolve(role: str, source: str, file: Path | None, contents: Contents, matr
     key = key or (role if role in tensors else next(iter(tensors)))
     tensor = tensors[key] if key in tensors else load_tensor(Path(path), key)  # which says why it is not there
     is_main = file is not None and file.samefile(path)
-    return _Source(tensor, key if is_main else "", key in tensors.guessed)
+    return _ChosenTensor(tensor, key if is_main else "", key in tensors.guessed)
