@@ -51,5 +51,5 @@ def test_the_largest_errors_that_pass_are_found():
     rows = subprocess.check_output(command, text=True).splitlines()[-2:]
     for row in rows:
         *relative_errors, lost_terms = row.strip("| ").split(" | ")[3:]
-        assert [0 < float(error.removesuffix("%")) < 5 for error in relative_errors] == [True, True, True]
+        assert [0 < float(error.removesuffix("%")) < 1 for error in relative_errors] == [True, True, True]
         assert lost_terms == "0"

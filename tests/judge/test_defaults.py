@@ -226,3 +226,19 @@ def test_a_bias_that_leaves_no_trace_does_not_pass_unasked_as_swallowed():
     product = operands(32, 64, 4096, "bf16", low=0, bias=draw(64, "bf16"))
     out = replay(product.having({"bias": None}), "hopper out=bf16")
     assert [decision(product, out, allow) for allow in (None, [], ["bias"])] == ["undecided", "fail", "pass"]
+
+
+def test_a_fault_under_the_noise_is_found_in_a_group_that_is_not_the_largest():
+    product = Operands(draw((160, 128), "bf16"), draw((3, 128, 64), "bf16", 1), group_ends=np.array([80, 128, 160]))
+    out = replay(product, "hopper split=4/32 partials=bf16 out=bf16")
+    assert decision(product, out) == "pass"
+    out[90] = np.nextafter(out[90], out[90] * np.array([0, 2] * 32, out.dtype))
+    assert decision(product, out) != "pass"
+
+
+def test_loud_groups_pass_unasked_where_each_has_a_plan_of_its_own():
+    product = Operands(draw((48, 4096), "bf16"), draw((2, 4096, 32), "bf16", 1), group_ends=np.array([32, 48]))
+    plans = [f"hopper split={slices}/32 partials=bf16 join=bf16 out=bf16" for slices in (4, 128)]
+    out = np.concatenate([replay(product, plans[0])[:32], replay(product, plans[1])[32:]])
+    found = judge(product, out)
+    assert (found.verdict, found.replay, found.reasons[0].code) == ("reduced-precision", None, "like-legal")

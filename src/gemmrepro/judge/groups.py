@@ -17,9 +17,10 @@ from gemmrepro.judge.tolerance import tolerance
 from gemmrepro.judge.wording import worded
 from gemmrepro.operation.complex import as_real, interleaved, is_complex
 from gemmrepro.operation.floats import bits_differ
-from gemmrepro.operation.formats import Array, is_integer
+from gemmrepro.operation.formats import Array, is_integer, name_of
 from gemmrepro.operation.groups import Group, cut_axis, split_groups
 from gemmrepro.operation.operands import Operands
+from gemmrepro.operation.product import Product
 from gemmrepro.simulation.replay import replay
 from gemmrepro.simulation.steps import joint_explanations
 
@@ -32,7 +33,7 @@ class JudgePart(Protocol):
 
 _AXES = {"m": "rows", "n": "columns", "k": "k"}
 # Each of these tries judges a group again, and a model may have hundreds of groups.
-_MOST_SEARCHES = 3
+_MOST_SEARCHES = 8
 _MOST_NEIGHBOURS = 3
 
 
@@ -42,15 +43,31 @@ def judge_groups(
     axis, groups = _AXES[cut_axis(operands)], split_groups(operands)
     judged = [_judged(group.operands, out[group.place], search, judge_part) for group in groups]
     parts, tallies = [part for part, _ in judged], [tally for _, tally in judged]
+    tolerances = [part.tolerance for part in parts if part.tolerance]
+    for_all = None
+    if search and all(part.verdict != "defect" for part in parts):
+        parts, for_all = _searched(parts, groups, out, hints, judge_part)
+
     worst = max(range(len(parts)), key=lambda i: _severity(parts[i]))
     merged = replace(
         _moved(parts[worst], groups[worst], axis),
         errors=_errors(parts, tallies),
-        tolerance=None,
+        tolerance=None if parts[worst].verdict == "defect" else _widest(tolerances),
         where=_where([_moved(part, group, axis) for part, group in zip(parts, groups, strict=True)]),
         explanations=joint_explanations(part.explanations for part in parts if part.verdict != "rounding"),
+        replay=None,
     )
     reasons = merged.reasons
+    if for_all and for_all.replay:
+        if for_all.basis == "replay" and not is_integer(out.dtype):  # the verdict on integers is exact as it is
+            merged = replace(merged, verdict=for_all.verdict, explanations=for_all.explanations, where={})
+            reasons = [each for each in for_all.reasons if each.code != "inside-bound"]
+        if merged.verdict in HEALTHY:
+            merged = replace(merged, basis=for_all.basis, replay=replace(for_all.replay, alternatives=[]))
+    elif reasons[0].code == "replayed":  # that plan gives only one group
+        like = reason("like-legal", explanations=merged.explanations, format=name_of(out.dtype))
+        within = reason("within-bound", accumulator=Product.of(groups[worst].operands).accumulator)
+        merged, reasons = replace(merged, basis="statistics"), [like if merged.explanations else within]
 
     if merged.verdict in ("defect", "inconclusive") and not merged.explanations:
         failing = [group.number for group, part in zip(groups, parts, strict=True) if part.verdict == merged.verdict]
@@ -60,9 +77,6 @@ def judge_groups(
             reasons = [reason("empty-groups", groups=ranges(np.isin(np.arange(len(groups)), failing)))]
         elif boundary := _moved_boundary(operands, out, groups[worst], merged.where.get(axis, []), judge_part):
             merged, reasons = replace(merged, verdict="defect", explanations=[]), [boundary]
-    if search and merged.verdict != "defect":
-        merged = replace(merged, tolerance=_widest([part.tolerance for part in parts if part.tolerance]))
-        merged, reasons = _searched(merged, reasons, groups, out, hints, judge_part)
 
     extent = {"rows": out.shape[-2], "columns": out.shape[-1], "k": operands.a.shape[-1]}[axis]
     if groups[-1].end == extent:
@@ -107,30 +121,31 @@ def _errors(parts: list[Judgement], tallies: list[Tally]) -> Errors:
 
 
 def _searched(
-    merged: Judgement,
-    reasons: list[Reason],
-    groups: list[Group],
-    out: Array,
-    hints: Sequence[str],
-    judge_part: JudgePart,
-) -> tuple[Judgement, list[Reason]]:
-    """A plan from the largest group. If another group refutes it, that group tells plans apart, and is tried next."""
-    group: Group | None = max(groups, key=lambda each: out[each.place].size * each.operands.a.shape[-1])
-    for _ in range(_MOST_SEARCHES):
-        assert group is not None
-        found = judge_part(group.operands, out[group.place], True, hints)
-        if found.replay is None:
+    parts: list[Judgement], groups: list[Group], out: Array, hints: Sequence[str], judge_part: JudgePart
+) -> tuple[list[Judgement], Judgement | None]:
+    """The groups' judgements once plans have been tried, and that of a group whose plan gives them all, if one does.
+
+    The largest group is searched first. A group that refutes its plan either tells plans apart or has a fault, so it
+    is searched next. So is one that cannot pass without a plan.
+    """
+    parts = list(parts)
+    waiting = [max(groups, key=lambda each: out[each.place].size * each.operands.a.shape[-1])]
+    waiting += [group for group in groups if parts[group.number].verdict not in HEALTHY]
+    searched: set[int] = set()
+    while waiting and len(searched) < _MOST_SEARCHES:
+        group, *waiting = waiting
+        searched.add(group.number)
+        parts[group.number] = found = judge_part(group.operands, out[group.place], True, hints)
+        if found.verdict != "rounding" and not found.explanations:
             break
-        group = next((each for each in groups if not _gives(found.replay.plan, each, out)), None)
-        if group is None and is_integer(out.dtype):  # the verdict on integers is exact as it is
-            return replace(merged, replay=found.replay, basis="replay"), reasons
-        if group is None:
-            replay = replace(found.replay, alternatives=[])
-            if found.basis != "replay":  # the plan may fit by luck
-                return (replace(merged, replay=replay) if merged.verdict in HEALTHY else merged), reasons
-            merged = replace(merged, verdict=found.verdict, basis=found.basis, explanations=found.explanations)
-            return replace(merged, replay=replay, where={}), found.reasons[:1]
-    return merged, reasons
+        if found.replay:
+            refuting = [each for each in groups if not _gives(found.replay.plan, each, out)]
+            if not refuting:
+                return parts, found
+            waiting = refuting + waiting
+            hints = [found.replay.plan, *hints]
+        waiting = [each for each in waiting if each.number not in searched]
+    return parts, None
 
 
 def _gives(plan: str, group: Group, out: Array) -> bool:

@@ -59,6 +59,10 @@ class LegalKernels:
     @lazy
     def roundings(self) -> list[Rounding]:
         found = find_roundings(self.residual)
+        for kernel in self.followed.get("subnormals", []):  # cutting a subnormal input is a part of flushing it
+            evidence = Evidence.of(self.residual)
+            misfit = np.abs(evidence.beyond_trend(evidence.shift - kernel.error)).sum()
+            found = [each for each in found if each.misfit < misfit]
         if self.piece.k == 1 and not self.piece.activation and not self.residual.addend.any():
             return [each for each in found if not each.plan.products]  # to round that product is the last rounding
         return found

@@ -4,7 +4,8 @@
 2. by_size.py compares the error with that of legal kernels, simulated on the same inputs, and has diagnosis/ look
    for faults that show in its structure.
 3. by_replay.py searches for a plan that gives every bit.
-4. wording.py turns what was found into sentences.
+4. Where none does, closer_look.py judges the parts that stand out, and rounded_inputs.py takes TF32's noise away.
+5. wording.py turns what was found into sentences.
 
 `check` first tries screen.py, which passes plainly healthy outputs on their own device. deferred.py joins the two.
 """
