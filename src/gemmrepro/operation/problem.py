@@ -4,35 +4,24 @@ No operand but `a` and `b` has a field of its own. Any other row of `operation.o
 problem's `numbers` or one of its `extras`, under its name in that table.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+import numpy as np
 
 from gemmrepro.operation.activations import ACTIVATIONS
 from gemmrepro.operation.blocks import count_blocks
-from gemmrepro.operation.formats import FORMATS, is_integer
+from gemmrepro.operation.call import Call, Sizes
+from gemmrepro.operation.call import Storage as Storage
+from gemmrepro.operation.formats import FORMATS, Array, is_integer
 from gemmrepro.operation.groups import Axis
-from gemmrepro.operation.operands import OPERANDS, SETTINGS, SIDES, Block
+from gemmrepro.operation.operands import OPERANDS, SETTINGS, SIDES, Block, Operands
 
 Per = Literal["tensor", "row", "column", "block", "element"]
 
+AXES = ("batch", "m", "n", "k")
 GROUP_ENDS = "group_ends"
-
-
-@dataclass(frozen=True)
-class Storage:
-    """How a matrix lies in its buffer. `stride` is the leading dimension and `offset` the first element's place."""
-
-    layout: Literal["row", "column"] = "row"
-    stride: int | None = None
-    offset: int = 0
-
-    def strides(self, rows: int, columns: int) -> tuple[int, int, int]:
-        """Elements from one batch, row and column to the next."""
-        if self.layout == "row":
-            leading = self.stride or columns
-            return rows * leading, leading, 1
-        leading = self.stride or rows
-        return columns * leading, 1, leading
 
 
 @dataclass(frozen=True)
@@ -45,7 +34,7 @@ class Extra:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Problem(Call):
     """The output is dense, row-major and of `out_dtype`."""
 
     m: int
@@ -76,6 +65,24 @@ class Problem:
             values[side] = Storage(**data[side])
         values["extras"] = {name: Extra(**extra) for name, extra in data["extras"].items()}
         return cls(**values)
+
+    @property
+    def sizes(self) -> Sizes:
+        return {axis: size for axis in AXES if (size := getattr(self, axis)) is not None}
+
+    def resized(self, sizes: Mapping[str, Any]) -> Self:
+        return replace(self, **sizes)
+
+    def spelled_out(self) -> dict[str, Array]:
+        """The operands whose values are a part of the description: its numbers, and where its groups end."""
+        given: dict[str, Any] = dict(self.numbers)
+        if self.group_ends is not None:
+            given[GROUP_ENDS] = self.group_ends
+        return {name: np.array(value, FORMATS[self.format_of(name)]) for name, value in given.items()}
+
+    def operands(self) -> Operands:
+        """Of a call that has its values."""
+        return Operands.of(self.spelled_out() | dict(self.values) | self.settings())
 
     def with_extra(self, name: str, **changes: Any) -> "Problem":
         """With that operand as a tensor: in its usual form, but for these fields of `Extra`."""

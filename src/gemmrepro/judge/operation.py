@@ -1,0 +1,46 @@
+"""All that hunts, models, the pipeline and the report know of the operation that a kernel computes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Generic, TypeVar
+
+from gemmrepro.errors import InputError
+from gemmrepro.judge.judgement import Judgement
+from gemmrepro.operation.call import Call
+from gemmrepro.operation.formats import Array
+
+OwnCall = TypeVar("OwnCall", bound=Call)
+
+
+class Operation(ABC, Generic[OwnCall]):
+    """Every call that it is given has its values. `allow` lists the narrow steps that a kernel may take."""
+
+    axes: tuple[str, ...]  # every axis that its calls can have, in the order in which a shape is written
+
+    @abstractmethod
+    def exact(self, call: OwnCall) -> Array:
+        """What the call gives if nothing is rounded, in fp64."""
+
+    @abstractmethod
+    def judge(
+        self,
+        call: OwnCall,
+        out: Array,
+        *,
+        allow: Collection[str] | None = None,
+        search: bool = True,
+        hints: Sequence[str] = (),
+        made_by: str = "",
+    ) -> Judgement:
+        """Without `search` it is quicker, and gives no plan and no tolerance.
+
+        `hints` say what is known of the kernel, such as its name. `made_by` is a plan that has just given `out`.
+        """
+
+    def screen(self, call: OwnCall, out: Array, allow: Collection[str] | None = None) -> Judgement | None:
+        """A brief judgement of an output that is plainly healthy. None means that it needs `judge`."""
+        return None
+
+    def replay(self, call: OwnCall, plan: str) -> Array:
+        """The output of a kernel that follows the plan, bit for bit."""
+        raise InputError("this operation has no plans to replay")
