@@ -199,6 +199,15 @@ def test_a_fault_is_written_as_a_case_that_shows_it(tmp_path, monkeypatch):
     assert ran.status == 1 and "`loses_a_tail` has a defect" in ran.text
 
 
+def has_relu_built_in(a, b):
+    return healthy(a[:, :40], b[:40]).relu()
+
+
+def test_a_case_that_cannot_call_the_kernel_still_shows_its_output(tmp_path):
+    (fault,) = hunt(has_relu_built_in, calls=60, activation="relu", save_case=tmp_path).faults
+    assert command("run", fault.case).status == 1
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

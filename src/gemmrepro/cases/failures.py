@@ -71,12 +71,17 @@ def save_fault(
         outputs["saved"] = fault.output
         problem = replace(problem, out_dtype=name_of(fault.output.dtype))
     name, implementations = "saved", {}
-    if code := _implementation(function, "torch", device, folder):
+    code = _implementation(function, "torch", device, folder)
+    # A worker tells a function of any activation, and never of the output's format. A hunt does both where they vary.
+    lacks_activation = code and problem.activation and "activation" not in inspect.signature(function).parameters
+    if lacks_activation or ("out_dtype" in product.space.varied and not call.get("out")):
+        code = None
+    if code:
         name = function.__name__.strip("_")[:64]
         code |= {"guard_allocations": True} | ({"arguments": arguments} if arguments else {})
         implementations[name] = code | promise(allow)
     elif not outputs:
-        raise InputError("that call gave no output to save, and the kernel is no function that a case can import")
+        raise InputError("that call gave no output to save, and the kernel is no function that a case can call")
     title = f"{name if code else 'A product'} fails at {spell_shape(fault.shape)}"
     fields = fault_fields(name, fault.kind, needs_repeats=fault.needs_repeats)
     path = failure_path(folder)

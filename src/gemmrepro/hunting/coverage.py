@@ -18,6 +18,7 @@ _MOST_WORK_AT_FIRST = 2**26  # of such a call; it then takes a few seconds, and 
 _RECENT = 50  # calls, of which one that was right is stretched
 _DRAWS = 8  # to find a call that can be made
 _FAR_SHARE = 0.2  # of the time
+_ORDINARY_SHARE = 0.2  # of the later calls, since a long axis may have a path that loses precision
 
 _FEWEST_CHECKED = 30  # by then each layout, and a size on each side of a tile's edge, has most likely been drawn
 _MOST_REFUSED = 0.9
@@ -74,15 +75,19 @@ class Reach:
         end = self._trials.space.sizes[axis][-1]
         powers = [2**bits for bits in range(end.bit_length()) if _LEAST_STRETCHED <= 2**bits < end]
         past = self._random.choice(powers + powers[-2:] * 2)  # the last two most often
-        self._stretch(axis, past, ALIGNMENTS, 2 * MOST_WORK)
+        is_ordinary = self._random.random() < _ORDINARY_SHARE and self._trials.can_judge
+        self._stretch(axis, past, ALIGNMENTS, 2 * MOST_WORK, is_ordinary=is_ordinary)
 
-    def _stretch(self, axis: str, past: int, alignments: Sequence[int], most_work: int) -> bool:
+    def _stretch(
+        self, axis: str, past: int, alignments: Sequence[int], most_work: int, *, is_ordinary: bool = False
+    ) -> bool:
         """Whether it found a call to make."""
         operation, random, started = self._operation, self._random, self._trials.seconds
         models = [each.call for each in self._trials.record[-_RECENT:] if each.call.exact and not each.wrong]
         for draw in range(_DRAWS):
             model = random.choice(models) if models and draw < _DRAWS / 2 else operation.draw(random)
-            call = operation.normalised(stretched(operation, random, model, axis, past, alignments))
+            call = stretched(operation, random, model, axis, past, alignments)
+            call = operation.normalised(operation.on_ordinary_data(call) if is_ordinary else call)
             if call[axis] > past and operation.admits(call) and operation.work(call) <= most_work:
                 self._attempt(call)
                 self._seconds += self._trials.seconds - started

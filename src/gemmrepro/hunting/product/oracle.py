@@ -9,17 +9,15 @@ from collections.abc import Collection
 import numpy as np
 
 from gemmrepro.hunting.operation import Assessment
-from gemmrepro.judge.exact import Terms, activated
+from gemmrepro.judge.exact import Terms, activated, exact
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.judge.passing import decide
 from gemmrepro.judge.screen import screen
 from gemmrepro.judge.thresholds import ACTIVATION_ERROR
 from gemmrepro.judge.verdict import judge
 from gemmrepro.operation.activations import ACTIVATIONS
-from gemmrepro.operation.complex import as_real, is_complex
 from gemmrepro.operation.floats import limits, widen
 from gemmrepro.operation.formats import Array, is_integer, name_of, round_to
-from gemmrepro.operation.groups import output_shape, split_groups
 from gemmrepro.operation.operands import Operands
 from gemmrepro.operation.product import Product
 
@@ -40,21 +38,15 @@ _SYMPTOMS = {
 
 
 def expected_output(operands: Operands) -> Array:
-    """Of exact inputs, which need none of the care that `judge.exact.exact` takes where terms cancel."""
-    if operands.group_ends is not None:
-        out = np.zeros(output_shape(operands), np.complex128 if is_complex(operands) else np.float64)
-        for group in split_groups(operands):
-            out[group.place] = expected_output(group.operands)
-        return out
-    if is_complex(operands):
-        return np.ascontiguousarray(expected_output(as_real(operands))).view(np.complex128)
-    product = Product.of(operands)
-    piece = product.whole()
+    """Of exact inputs, whose sums need no care where terms cancel."""
+    return exact(operands, of_piece=_expected_piece)
+
+
+def _expected_piece(piece: Product) -> Array:
     terms = Terms.of(piece)
-    # Along a long K, most rows of b are zero.
-    has_terms = terms.b.any(axis=(0, 2))
+    has_terms = terms.b.any(axis=(0, 2))  # along a long K, most rows of b are zero
     a, b = (terms.a, terms.b) if has_terms.all() else (terms.a[..., has_terms], terms.b[:, has_terms])
-    return activated(piece, terms.finish(a @ b)).reshape(product.out_shape)
+    return activated(piece, terms.finish(a @ b))
 
 
 def misses(operands: Operands, out: Array, expected: Array) -> Array:
@@ -103,8 +95,6 @@ def _judged(operands: Operands, out: Array, allow: Allow, *, search: bool) -> As
     decision, cause = decide(judgement.verdict, judgement.permitted), judgement.cause
     if decision == "fail" and judgement.verdict == "reduced-precision":
         cause += " `allow` does not permit that."
-        if allow and operands.a.shape[-1] == 1 and judgement.basis == "statistics":
-            decision = "undecided"  # with one term, rounding a factor looks like rounding the product
     return Assessment(decision, needed_judge=True, judgement=judgement, cause=cause, symptom=_symptom(judgement))
 
 
