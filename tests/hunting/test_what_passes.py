@@ -150,6 +150,11 @@ def test_a_rule_names_the_earlier_call_that_left_a_workspace_dirty(key, words):
     assert "right in all" in fault.rule and fault.needs_repeats
 
 
+def test_an_output_whose_format_depends_on_the_shape_is_a_fault():
+    (fault,) = hunt(lambda a, b: (a @ b).bfloat16() if len(b) == 1 else a @ b, dtype="fp32", **SMALL).faults
+    assert fault.kind == "misshapen" and fault.rule.startswith("wrong where K = 1 (")
+
+
 def test_a_promise_that_only_short_sums_break_is_a_fault():
     def kernel(a, b):
         if len(b) < 32:

@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -63,9 +64,11 @@ def usual_workers() -> int:
 def run_tasks(tasks: Sequence[Task], budget: Budget) -> list[Searched]:
     """In the tasks' order. Neighbours go to the same process, since they tend to need the same worker."""
     count = min(budget.workers, len(tasks))
-    shares = [tasks[len(tasks) * each // count : len(tasks) * (each + 1) // count] for each in range(count)]
+    starts = [len(tasks) * each // count for each in range(count)]
+    shares = [tasks[start:end] for start, end in pairwise([*starts, len(tasks)])]
     context = multiprocessing.get_context("spawn")  # a fork would hold the others' pipes open after a kill
-    processes, results = [], dict[Any, list[Searched]]()
+    processes = []
+    results: dict[Any, list[Searched]] = {}  # by the pipe of each process
     try:
         for share in shares:
             ours, theirs = context.Pipe(duplex=False)
@@ -102,7 +105,8 @@ def _collect(results: dict[Any, list[Searched]], total: int) -> None:
             else:
                 statuses += message
         if running and (now := time.monotonic()) - shown >= _SECONDS_BETWEEN_LINES:
-            shown, done = now, [each for share in results.values() for each in share]
+            shown = now
+            done = [each for share in results.values() for each in share]
             calls = f"{statuses.total():,} calls in {now - started:.0f} s, {statuses['refused']:,} refused"
             ended = f"{len(done)} of {total} searches done, and {sum(len(each.faults) for each in done)} faults in them"
             print(f"hunt: {calls}; {ended}", file=sys.stderr, flush=True)

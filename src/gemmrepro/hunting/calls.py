@@ -51,7 +51,7 @@ class CallResult:
     ran        the kernel gave an output
     refused    it declined the call
     raises     it raised an exception that is no refusal
-    misshapen  what it returned has another shape, or is no tensor
+    misshapen  what it returned has another shape or format, or is no tensor
     overrun    it wrote outside its output
     crash      it ended its process, or left the device unusable
     hang       it gave no answer in time

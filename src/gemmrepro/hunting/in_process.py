@@ -13,6 +13,7 @@ from gemmrepro.hunting.calls import CallResult, HuntCall
 from gemmrepro.hunting.guards import Guarded, huge_memory
 from gemmrepro.hunting.layouts import placement
 from gemmrepro.hunting.operation import HuntedOperation
+from gemmrepro.hunting.quantities import MEMORY
 from gemmrepro.operation.formats import Array, DType
 from gemmrepro.operation.pytorch import to_array
 
@@ -31,6 +32,11 @@ class InProcess:
         """`function` returns the output. A matrix with a huge stride may span `memory` bytes."""
         self._operation, self._function, self._refusals = operation, function, refusals
         self.device = _usable_device(device)
+        # The output's format is the kernel's to choose, but sizes, layouts and values must not change it.
+        space = operation.space
+        about_memory = {name for name in space.varied if MEMORY in operation.quantity(name).topics}
+        self._format_choices = [name for name in space.varied if name not in (*about_memory, *operation.data_choices)]
+        self._out_formats: dict[tuple[Any, ...], torch.dtype] = {}
         self._huge_memory = cache(partial(huge_memory, memory, self.device))
 
     def __call__(self, call: HuntCall) -> CallResult:
@@ -48,6 +54,9 @@ class InProcess:
             return result("misshapen", message=f"It returned {type(out).__name__}, and not its output as a tensor.")
         if tuple(out.shape) != (shape := self._operation.output_shape(call)):
             return result("misshapen", message=f"The output's shape is {tuple(out.shape)}, not {shape}.")
+        usual = self._out_formats.setdefault(tuple(call[name] for name in self._format_choices), out.dtype)
+        if out.dtype != usual:
+            return result("misshapen", message=f"The output is {out.dtype}, and that of an earlier call was {usual}.")
 
         damage = []
         for name, each in guarded.items():

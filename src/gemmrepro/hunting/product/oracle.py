@@ -81,10 +81,10 @@ def assess_exact(
 
 
 def assess_ordinary(operands: Operands, out: Array, allow: Allow, *, explain: bool = False) -> Assessment:
+    """A plan that gives every bit can change the verdict, but is slow to find. A failure gets one with `explain`."""
     assessment = _judged(operands, out, allow, search=explain)
-    if assessment.decision == "undecided" and not explain:
-        return _judged(operands, out, allow, search=True)  # a plan that gives every bit may settle it
-    return assessment
+    is_provisional = not explain and assessment.judgement is not None and assessment.decision != "fail"
+    return _judged(operands, out, allow, search=True) if is_provisional else assessment
 
 
 def _judged(operands: Operands, out: Array, allow: Allow, *, search: bool) -> Assessment:
