@@ -178,7 +178,7 @@ def test_the_manuals_cases_load():
         ({"problem": {"scale_a": 2}, "scale_a": {}}, "`scale_a` is given both"),
         ({"problem": {"block_b": [32, 1]}}, "`block_b` needs a tensor"),
         ({"scale_a": {"per": "block"}}, "give `block_a` in `problem`"),
-        ({"scale_a": {"values": [[1, 2, 3]] * 16}}, "no usual block fits"),
+        ({"scale_a": {"values": [[1, 2, 3]] * 16}}, "no block of powers of two fits"),
         ({"bias": {"values": [1, 2]}}, "has shape [2], but the problem needs [24]"),
         ({"bias": {"stacked": True}}, "`stacked` needs groups"),
         ({"problem": {"activation": "tanh"}}, "unknown activation 'tanh'"),
