@@ -10,7 +10,7 @@ import numpy as np
 from gemmrepro.judge.exact import STRETCHES
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.residual import Residual
-from gemmrepro.judge.thresholds import UNUSUAL_ORDER
+from gemmrepro.judge.thresholds import REVEALING, UNUSUAL_ORDER
 from gemmrepro.operation.floats import Limits, finite_part, limits, quantum, round_inputs
 from gemmrepro.operation.formats import FORMATS, Array, is_integer
 from gemmrepro.operation.operands import SIDES
@@ -99,12 +99,18 @@ class Bounds:
         return size
 
     @lazy
-    def grain(self) -> Array:
+    def resolution(self) -> Array:
         """The largest term that one narrow step, or else one full-precision step, can swallow whole."""
         reach, form, fraction = self.residual.reach, narrow_output(self.piece), fp8_fraction(self.piece)
         cut = 2.0**-fraction if fraction else 2 * self.accumulator.unit
-        grain: Array = np.maximum(cut * reach, form.half_ulp(reach) if form else self.accumulator.tiny)
-        return grain
+        resolution: Array = np.maximum(cut * reach, form.half_ulp(reach) if form else self.accumulator.tiny)
+        return resolution
+
+    @lazy
+    def revealing(self) -> Array:
+        """Elements so much smaller than their partial sums that a rounding of those would stand out from their own."""
+        revealing: Array = self.residual.slack < REVEALING * self.resolution
+        return revealing
 
     @lazy
     def sensitive(self) -> Array:

@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 
 from gemmrepro.judge.bounds import narrow_output
+from gemmrepro.judge.by_size import explained
 from gemmrepro.judge.diagnosis.near_miss import fault_beside
 from gemmrepro.judge.diagnosis.places import hull
 from gemmrepro.judge.effects import has_subnormal_inputs
@@ -44,7 +45,7 @@ def try_plans(seen: Inspection, finding: Finding, hints: Sequence[str], made_by:
     may_be_narrow = finding.verdict != "rounding" or is_telling
 
     if not finding.is_final:
-        search = _search(seen, window.excess > seen.usual(seen.bounds), EFFORT, made_by)
+        search = _search(seen, window.excess > seen.legal_limit(seen.bounds), EFFORT, made_by)
         kinds = [looks_narrow, not looks_narrow] if may_be_narrow else [False]
     elif looks_narrow and finding.is_wrong and not finding.k:  # a plan would show more of where the fault sits
         search, kinds = _search(seen, hull(finding.is_wrong(window)), EFFORT // 4, None), [True]
@@ -58,6 +59,8 @@ def try_plans(seen: Inspection, finding: Finding, hints: Sequence[str], made_by:
         if is_forbidden or (steps and not may_be_narrow):
             continue
         if not search.confirms_all:
+            if steps and is_telling:
+                finding = explained(seen, "reduced-precision", "like-legal", [steps])
             return replace(finding, coverage=reason("partly-replayed", most=MOST_REPLAYED, plan=str(fit.plan)))
         alternatives = list(islice(_alternatives(search, fit), _ALTERNATIVES)) if search.is_whole else []
         is_decisive = is_telling and _shows_its_cuts(window, fit.plan)
@@ -132,8 +135,7 @@ def _near_miss(seen: Inspection, finding: Finding, plan: Plan) -> Finding:
     misses = window.count_misses(widen(replay_piece(window.piece, plan)), window.out)
     is_near = misses <= NEARLY_ALL_MISSED * window.count_misses(window.exact, window.out)
     if is_near and tells_from(window, window.rounded):
-        like = reason("like-legal", explanations=[steps], format=window.format)
-        return Finding("reduced-precision", "statistics", [like], [steps])
+        return explained(seen, "reduced-precision", "like-legal", [steps])
     return finding
 
 

@@ -6,14 +6,15 @@ from functools import partial
 import numpy as np
 
 from gemmrepro.judge.bounds import Bounds
+from gemmrepro.judge.comparison import every_kernel
 from gemmrepro.judge.diagnosis.faults import find_fault, name_fault
 from gemmrepro.judge.diagnosis.inquiry import Inquiry
 from gemmrepro.judge.diagnosis.outliers import lone_errors
 from gemmrepro.judge.diagnosis.places import bands, has_neighbour
+from gemmrepro.judge.explanations import explanations_among, is_like_usual_kernel
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import Basis, Reason, Verdict, reason
-from gemmrepro.judge.ladders import every_kernel
 from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.survey import TILE
 from gemmrepro.judge.thresholds import LOUDER, RARE, SOME_TILES, STANDS_OUT
@@ -43,18 +44,19 @@ def weigh(seen: Inspection) -> Finding:
     if suspected := inquiry.giving_the_bits(window.exact) or inquiry.suspected:
         return Finding("inconclusive", "statistics", [reason("suspected"), suspected, reason("probe")])
 
-    explanations = seen.explanations(seen.kernels.common)
-    if explanations and seen.is_like_usual_kernel():
+    explanations = explanations_among(seen.kernels.common, seen)
+    if explanations and is_like_usual_kernel(seen):
         return explained(seen, "reduced-precision", "like-legal", explanations)
     if part := _part_with_partial_sums(seen):
         explanations = [["partials"], *(steps for steps in explanations if "partials" not in steps)]
-        if part.is_like_usual_kernel():
+        if is_like_usual_kernel(part):
             return explained(seen, "reduced-precision", "like-legal", explanations)
-    if explanations := explanations or seen.explanations(seen.kernels.rare):
+    if explanations := explanations or explanations_among(seen.kernels.with_rare, seen):
         return explained(seen, "inconclusive", "rare-kernel", explanations)
     if (lone := lone_errors(seen.bounds, seen.survey)).any():
         return _located(seen, name_fault(inquiry, lone, reason("lone-errors")))
-    unlike = reason("unlike-legal", difference=seen.difference())
+    mismatch = seen.comparison.mismatch(every_kernel(seen.kernels.common)) or "uneven"
+    unlike = reason("unlike-legal", difference=mismatch)
     return Finding("inconclusive", "statistics", [unlike, reason("probe")])
 
 
@@ -76,14 +78,14 @@ def _part_with_partial_sums(seen: Inspection) -> Inspection | None:
         if RARE <= touched.mean() <= SOME_TILES and np.count_nonzero(touched & seen.window.distinct) >= TILE**2:
             part = Inspection(seen.survey, seen.bounds, seen.allow, among=touched)
             ladder = part.kernels.common.get("partials")
-            if ladder and ["partials"] in part.explanations({"partials": ladder}):
+            if ladder and ["partials"] in explanations_among({"partials": ladder}, part):
                 return part
     return None
 
 
 def _sized(seen: Inspection, fault: Finding) -> Finding:
     """Where the formats permit no narrow step, the limit that the error broke is a proof."""
-    basis: Basis = "statistics" if every_kernel(seen.kernels.rare) else "bound"
+    basis: Basis = "statistics" if every_kernel(seen.kernels.with_rare) else "bound"
     fault = replace(_located(seen, fault), basis=basis, is_final=True)
     if fault.is_wrong is None or not seen.beyond_any_kernel.mean() < 1 / 2 or not _noise(seen):
         return fault
@@ -113,10 +115,10 @@ def _inquiry(seen: Inspection) -> Inquiry:
 
 
 def _noise(seen: Inspection) -> float:
-    """In grains, what the output's quieter bands of rows, columns or batches show to be its own noise."""
+    """The output's own noise, as its quieter bands of rows, columns or batches show it, over the resolution."""
     if seen.is_full_precision:
         return 0
-    levels = seen.window.excess / seen.bounds.grain
+    levels = seen.window.excess / seen.bounds.resolution
     noise = STANDS_OUT * float(min(np.quantile(peaks, 0.25, method="lower") for peaks in bands(np.maximum, levels)))
     is_even = np.mean(levels > noise) < RARE
     if is_even and seen.comparison.is_louder_throughout(every_kernel(seen.kernels.common)):
@@ -127,5 +129,5 @@ def _noise(seen: Inspection) -> float:
 def _marks(part: Residual, seen: Inspection, noise: float) -> Array:
     """The elements that stray more than the rest of the output, or more than legal kernels do."""
     bounds = seen.bounds if part is seen.window else Bounds(part)
-    marks: Array = part.excess > np.clip(noise * bounds.grain, bounds.expected, seen.usual(bounds))
+    marks: Array = part.excess > np.clip(noise * bounds.resolution, bounds.expected, seen.legal_limit(bounds))
     return marks

@@ -14,6 +14,7 @@ import numpy as np
 from gemmrepro.judge.bounds import Bounds
 from gemmrepro.judge.by_size import weigh
 from gemmrepro.judge.diagnosis import places
+from gemmrepro.judge.explanations import is_like_usual_kernel
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import SEVERITY, reason
@@ -62,7 +63,7 @@ def _is_explained_by_whole(part: Inspection, found: Finding, whole: Finding) -> 
     is_one_line = 1 in part.window.out.shape[1:]
     # Only some of the part's tiles may have such sums.
     is_mixed = found.reasons[0] == reason("unlike-legal", difference="uneven")
-    return is_one_line or is_mixed or (bool(found.explanations) and part.is_like_usual_kernel(as_part=True))
+    return is_one_line or is_mixed or (bool(found.explanations) and is_like_usual_kernel(part, as_part=True))
 
 
 def _joined(whole: Finding, part: Finding) -> Finding:

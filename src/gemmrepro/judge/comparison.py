@@ -3,18 +3,56 @@
 Every error is divided by its element's size first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gemmrepro.judge.ladders import Kernel
-from gemmrepro.judge.sample import Sample
+from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.thresholds import ENOUGH, LOUDER, MANY, PEAK, QUIETER, REFUTED, STRUCTURE
 from gemmrepro.operation.floats import finite_part, limits
 from gemmrepro.operation.formats import Array
+from gemmrepro.simulation.steps import Narrow
 
-Difference = Literal["louder", "uneven", "structured"]
+Mismatch = Literal["louder", "uneven", "structured"]
+
+
+class Kernel(NamedTuple):
+    """A simulated kernel is its error."""
+
+    error: Array  # on the sample, before the last rounding
+    rounding: float = 0  # its coarsest single rounding, relative to a sum's reach
+    steady: Array | float = 0  # the part of the error that every kernel of its kind has: cutting, or rounded inputs
+    is_usual: bool = True  # so common, and so quiet, that its noise excuses an error with nothing promised
+
+
+Ladders = dict[Narrow, list[Kernel]]  # for each narrow step the kernels that take it, from quiet to loud
+
+
+def all_steady(kernels: list[Kernel]) -> list[Kernel]:
+    """For kernels whose error is no matter of luck."""
+    return [kernel._replace(steady=kernel.error) for kernel in kernels]
+
+
+def unusual(kernels: list[Kernel]) -> list[Kernel]:
+    return [kernel._replace(is_usual=False) for kernel in kernels]
+
+
+def combine(ladders: Ladders, steps: Iterable[Narrow]) -> list[Kernel]:
+    """Kernels that take all these steps. The errors of different steps are small, so they add."""
+    return [
+        Kernel(
+            np.sum([each.error for each in parts], axis=0),
+            max(each.rounding for each in parts),
+            sum(each.steady for each in parts),
+        )
+        for parts in product(*(ladders[step] for step in steps))
+    ]
+
+
+def every_kernel(ladders: Ladders) -> list[Kernel]:
+    return [kernel for kernels in ladders.values() for kernel in kernels]
 
 
 class _Profile(NamedTuple):
@@ -27,12 +65,13 @@ class _Profile(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, sample: Sample) -> None:
-        self.residual, self.counted, self.size = sample.residual, sample.counted, sample.bounds.size
+    def __init__(self, residual: Residual, size: Array, counted: Array) -> None:
+        """`size` is what each element's error is measured by. Only the `counted` elements go into averages."""
+        self.residual, self.size, self.counted = residual, size, counted
         self.count = max(int(self.counted.sum()), 1)
         self.own = self._profile(self.residual.out[None])
 
-    def difference(self, kernels: Sequence[Kernel], louder: float = LOUDER) -> Difference | None:
+    def mismatch(self, kernels: Sequence[Kernel], louder: float = LOUDER) -> Mismatch | None:
         """How the output is unlike these kernels, or None if it could be one of their kind."""
         if not kernels:
             return "louder"

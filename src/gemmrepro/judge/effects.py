@@ -5,8 +5,8 @@ from itertools import product as combinations
 
 import numpy as np
 
+from gemmrepro.judge.comparison import Kernel, all_steady
 from gemmrepro.judge.exact import quick_exact
-from gemmrepro.judge.ladders import Kernel, all_steady
 from gemmrepro.judge.residual import Residual
 from gemmrepro.operation.floats import finite_part, limits, widen
 from gemmrepro.operation.formats import FORMATS, Array, round_to

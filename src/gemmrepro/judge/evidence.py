@@ -7,11 +7,10 @@ import numpy as np
 
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.residual import Residual
-from gemmrepro.judge.thresholds import ENOUGH, MANY, SIGNIFICANT
+from gemmrepro.judge.thresholds import ENOUGH, FEWEST_PARTS, MANY, SIGNIFICANT
 from gemmrepro.operation.formats import Array
 
 Axes = list[int | tuple[int, ...]]
-_FEWEST_PARTS = 3.5  # four parts that are not quite equal
 _NOTHING_LEFT = 2.0**-24
 _OVERALL: Axes = [(0, 1, 2)]
 
@@ -149,4 +148,4 @@ def doubt(parts: Array) -> float:
     chance of at most 1e-6, at four equal parts, and of 2e-8 at eight.
     """
     equal_parts = float(1 / np.square(parts / parts.sum()).sum())  # that would be as evenly spread
-    return max(ENOUGH / equal_parts, 1) ** 2 if equal_parts >= _FEWEST_PARTS else np.inf
+    return max(ENOUGH / equal_parts, 1) ** 2 if equal_parts >= FEWEST_PARTS else np.inf

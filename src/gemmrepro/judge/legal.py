@@ -15,12 +15,21 @@ import numpy as np
 
 from gemmrepro.judge import effects
 from gemmrepro.judge.bounds import fp8_fraction, narrow_output
+from gemmrepro.judge.comparison import Kernel, Ladders, all_steady, unusual
 from gemmrepro.judge.evidence import Evidence, slope
-from gemmrepro.judge.ladders import Kernel, Ladders, all_steady, unusual
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.roundings import Rounding, best_shown, find_roundings
 from gemmrepro.judge.sample import Sample
-from gemmrepro.judge.thresholds import ENOUGH, FULL_SIZE, LEAST_SLOPE, MISSED, RARE, TOO_LOUD
+from gemmrepro.judge.thresholds import (
+    ENOUGH,
+    FULL_SIZE,
+    LEAST_SLOPE,
+    LONGEST_USUAL_FP8_SUM,
+    MISSED,
+    MOST_USUAL_SLICES,
+    RARE,
+    TOO_LOUD,
+)
 from gemmrepro.operation.floats import finite_part, limits, widen
 from gemmrepro.operation.formats import FORMATS, Array
 from gemmrepro.operation.operands import SIDES, companions
@@ -43,9 +52,6 @@ _DEALT_SLICES = (2, 4, 8, 16, 32, 64)
 _CHAIN_SHARES = tuple(2.0**-halvings for halvings in range(10))
 _STEP = 16  # the k in one tensor-core step
 _MOST_GPUS = 8  # in one machine, each of which may add a part of K
-# Triton's split-K with atomics, the commonest kernel that has no replay, is tuned over at most this many slices.
-_MOST_USUAL_SLICES = 32
-_USUAL_CHUNK = 128  # fp8 kernels move their short sums into fp32 after at most so many k, unless asked to be fast
 _TILE = 32  # the k in one tile of a typical kernel
 
 
@@ -137,8 +143,8 @@ class LegalKernels:
         return {step: kernels for step, kernels in ladders.items() if kernels}
 
     @lazy
-    def rare(self) -> Ladders:
-        """With kernels that are legal but so loud that they would excuse real faults. They pass only if allowed."""
+    def with_rare(self) -> Ladders:
+        """The common kernels, and those that are so loud that a fault is better told from the others without them."""
         plans = []
         if self.out in HALF_FORMATS:
             plans += [self._in_place(slice=width) for width in (_TILE, 2 * _TILE, 4 * _TILE)]
@@ -149,7 +155,7 @@ class LegalKernels:
         return {step: kernels for step, kernels in merged.items() if kernels}
 
     @lazy
-    def resonant(self) -> list[Kernel]:
+    def equal_slices(self) -> list[Kernel]:
         """Many slices of nearly equal sums, of a width at which they all round the same way. No ladder has every width.
 
         Each addition then loses up to half an ulp. A slice's sum that varies by s ulps spreads those losses evenly, by
@@ -266,7 +272,7 @@ class LegalKernels:
         a, b = (np.flip(self._plain.tensors[side], K_AXIS[side]).copy() for side in SIDES)
         backwards = [self._in_place(split=cut) for cut in cuts[1::2] + cuts[-1:]]
 
-        most_usual = min(_MOST_USUAL_SLICES, max(math.ceil(k / _TILE), _MOST_GPUS))
+        most_usual = min(MOST_USUAL_SLICES, max(math.ceil(k / _TILE), _MOST_GPUS))
         kernels = []
         for piece, ladder in ((self._plain, plans), (self._plain.having(a=a, b=b), backwards)):
             few = [plan for plan in ladder if plan.slices(k) <= most_usual]
@@ -307,8 +313,8 @@ class LegalKernels:
         plans += [replace(base, step="ada", chunk=chunk) for chunk in (128, 0)]
         rounding = 0 if self.bounds.exact_in(fraction).all() else 2.0**-fraction
         # Block scales end the short sum with each block.
-        is_always_short = self.piece.k <= _USUAL_CHUNK or self.piece.scaled_along_k
-        short = [plan for plan in plans if is_always_short or 0 < plan.chunk <= _USUAL_CHUNK]
+        is_always_short = self.piece.k <= LONGEST_USUAL_FP8_SUM or self.piece.scaled_along_k
+        short = [plan for plan in plans if is_always_short or 0 < plan.chunk <= LONGEST_USUAL_FP8_SUM]
         long = [plan for plan in plans if plan not in short]
         kernels = self._simulate(short, rounding, self.piece) + unusual(self._simulate(long, rounding, self.piece))
         return all_steady(kernels)

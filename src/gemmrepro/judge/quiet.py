@@ -7,7 +7,7 @@ An element is quiet if its excess, which is its error less half an ulp of the ou
 u is 2^-24. The norm is the root of the terms' summed squares, the peak is the running sum's largest size at 8 places
 along K, and the reach is the two together. The first term is what K roundings to nearest add up to.
 The other two are what cutting loses, and thresholds.py has their reasons. The limit is below the bound of bounds.py.
-It is also kept below an eighth of a grain, which leaves no room for a fault that diagnosis/ could prove.
+It is also kept below an eighth of the resolution, which leaves no room for a fault that could be proven.
 
 This takes two matrix products in fp64, and a few dozen passes over the output, on the device that holds the tensors.
 """
@@ -62,8 +62,8 @@ def _is_quiet_strip(piece: Product) -> bool:
         limit = limit * abs(gain) + addend * (unit * math.sqrt(piece.k))
 
     # bounds.py caps the reach at the sum of the terms' magnitudes. That would take a third product, and can at most
-    # halve it, so half of it stands in here. A grain is over half a unit roundoff of the reach, until that overflows.
-    # `fmin` also takes out the 0 / 0 of sums whose terms are all zero.
+    # halve it, so half of it stands in here. The resolution is over half a unit roundoff of the reach, until that
+    # overflows. `fmin` also takes out the 0 / 0 of sums whose terms are all zero.
     limit = xp.fmin(limit, reach.clip(0, 2 * form.largest) * (LEAST_FAULT * form.unit / 4))
     # A sum that may be exact is allowed no error, apart from the epilogue's.
     if piece.has_epilogue:

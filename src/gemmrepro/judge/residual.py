@@ -7,17 +7,13 @@ import numpy as np
 
 from gemmrepro.judge.exact import Terms, activated, stretches, sum_magnitudes, sum_products
 from gemmrepro.judge.lazy import lazy
-from gemmrepro.judge.thresholds import ACTIVATION_ERROR, ACTIVATION_ERROR_IN_FP64
+from gemmrepro.judge.thresholds import ACTIVATION_ERROR, ACTIVATION_ERROR_IN_FP64, LEAST_ACTIVATION_SLOPE, SLOPE_SPAN
 from gemmrepro.operation.activations import ACTIVATIONS
 from gemmrepro.operation.floats import Limits, differ, finite_part, has_infinity, limits, widen
 from gemmrepro.operation.formats import FORMATS, Array, is_integer, round_to
 from gemmrepro.operation.product import Product
 
 _COMPARED_BITS = 32
-# An activation's slope is taken over this share of the reach to each side, which is more than legal kernels err.
-_SLOPE_SPAN = 1 / 16
-# Far below zero GELU and SiLU are 1e-100 and the like. Errors measured against that would outweigh all the others.
-_LEAST_SLOPE = 1 / 16
 
 
 class _Walk(NamedTuple):
@@ -199,11 +195,11 @@ class Residual:
     def _steepness(self) -> Array:
         """The largest slope of the output on each sum, a little to each side of it."""
         function = ACTIVATIONS[self.piece.activation].function
-        span = np.maximum(self._reach_of_sums * _SLOPE_SPAN, 2.0**-20 * np.abs(self.finished))
+        span = np.maximum(self._reach_of_sums * SLOPE_SPAN, 2.0**-20 * np.abs(self.finished))
         values = np.stack([function(self.finished + span * place) for place in (-2, -1, 0, 1, 2)])
         slopes: Array = np.nan_to_num(np.abs(np.diff(values, axis=0)).max(0) / span)
         if not ACTIVATIONS[self.piece.activation].exact:
-            slopes = np.maximum(slopes, _LEAST_SLOPE)
+            slopes = np.maximum(slopes, LEAST_ACTIVATION_SLOPE)
         if not self.piece.is_gated:
             return slopes
         half = self.out.shape[-1]

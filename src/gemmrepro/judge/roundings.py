@@ -12,7 +12,7 @@ import numpy as np
 
 from gemmrepro.judge.evidence import Evidence, Slope, slope
 from gemmrepro.judge.residual import Residual
-from gemmrepro.judge.thresholds import ENOUGH, LEAST_SLOPE, REFUTED
+from gemmrepro.judge.thresholds import CAST_MARGIN, ENOUGH, LEAST_SLOPE, REFUTED
 from gemmrepro.operation.floats import finite_part
 from gemmrepro.operation.formats import Array
 from gemmrepro.simulation.description import narrow_steps
@@ -21,8 +21,6 @@ from gemmrepro.simulation.plan import HALF_FORMATS, Cut, Fields, Plan
 from gemmrepro.simulation.replay import objection, replay_unstored
 from gemmrepro.simulation.steps import Narrow
 
-# fp16 has TF32's precision and differs only in range, so a cast must fit this many times better to be named.
-_CAST_MARGIN = 2
 # The noise of rounded products can make the second closest way of dequantising look the closest.
 _CLOSEST_WAYS = 2
 
@@ -75,7 +73,7 @@ def find_roundings(residual: Residual) -> list[Rounding]:
 
 def best_shown(roundings: list[Rounding]) -> Rounding | None:
     def misfit(rounding: Rounding) -> float:
-        return rounding.misfit * (_CAST_MARGIN if rounding.step == "cast-inputs" else 1)
+        return rounding.misfit * (CAST_MARGIN if rounding.step == "cast-inputs" else 1)
 
     return min((rounding for rounding in roundings if rounding.is_shown), key=misfit, default=None)
 

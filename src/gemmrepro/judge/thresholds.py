@@ -13,6 +13,10 @@ LOUDER = 1.5
 # The same for the loudest usual kernel, beyond which nothing passes unasked. No rung above it has to be reached, so
 # this is only the room for the luck of one simulation, and for atomics that land in another order.
 LOUDER_THAN_USUAL = 1.25
+# Triton's split-K with atomics, the commonest kernel that has no replay, is tuned over at most this many slices.
+MOST_USUAL_SLICES = 32
+# fp8 kernels move their short sums into fp32 after at most so many terms, unless they are asked to be fast.
+LONGEST_USUAL_FP8_SUM = 128
 # The share of the elements that partial sums must misround for their noise to excuse anything unasked. Three slices
 # with atomics were measured to misround 23% on data of one sign. Below that, any small fault looks the same.
 LEAST_MISROUNDED = 1 / 5
@@ -45,11 +49,17 @@ CHANCE = 1e-12
 SIGNIFICANT = 7.0
 # Below this many distinct elements a standard error means little.
 ENOUGH = 16
+# The best of millions of ranges of k matches fewer elements than this as closely as one likes.
+LEAST_FREEDOM = 4
+# A standard error that rests on fewer equal parts than this means nothing. It admits four that are not quite equal.
+FEWEST_PARTS = 3.5
 # Below this many, simulated kernels may all be quiet by luck, and a line's mean may match some k by luck.
 MANY = 64
 # The slope of the error on a rounding's effect is 1 if the kernel rounds that way, 1/2 if it rounds only one of the
 # two factors, and 0 if it does neither.
 LEAST_SLOPE = 0.4
+# fp16 has TF32's precision and differs only in range, so a cast must fit this many times better to be named.
+CAST_MARGIN = 2
 # In standard errors: how far below that slope rules the rounding out (3e-5).
 REFUTED = 4.0
 # The slope that counts as a change at its full size. Rounding makes one of just over half an ulp look up to twice it.
@@ -68,6 +78,8 @@ LEFT_OVER_BY_A_FIT = 1 / 32
 STANDS_OUT = 3.0
 # For wrong elements that keep to a few lines of a tile. Only one such test is made on an output.
 LOG_CHANCE_OF_PLACE = math.log(1e-6)
+# In units of the resolution, of which one rounding gives at most one: an element that is loud.
+SEVERAL_ROUNDINGS = 2
 # For a few loud elements in a quiet tile. It is a chance among outputs that have a narrow tile, which are rare.
 LOG_CHANCE_OF_OUTLIERS = math.log(1e-4)
 # Errors "keep to some tiles" if those hold at most this share of the elements: a half, and a margin for short tiles.
@@ -78,6 +90,12 @@ SOME_TILES = 5 / 8
 # The running sum is looked at in only a few places, and another order has other running sums. An order that is
 # legal but unusual is allowed this many times the bound for usual ones, though never more than the bound for any.
 UNUSUAL_ORDER = 4.0
+# An element reveals roundings of its partial sums if its own half ulp is under this share of theirs: two binades less.
+REVEALING = 1 / 4
+# An activation's slope is taken over this share of the reach to each side, which is more than legal kernels err.
+SLOPE_SPAN = 1 / 16
+# Far below zero GELU and SiLU are 1e-100 and the like. Errors measured against that would outweigh all the others.
+LEAST_ACTIVATION_SLOPE = 1 / 16
 # An activation's own error, relative to its argument. Kernels take tanh and exp from the GPU's approximate
 # instructions. erf is good to a few fp32 ulps of 1, which is all that is left of 1 + erf(x) for negative x.
 ACTIVATION_ERROR = {"relu": 0.0, "gelu": 2.0**-21, "gelu-tanh": 2.0**-16, "silu": 2.0**-16, "silu-mul": 2.0**-16}
@@ -86,7 +104,7 @@ ACTIVATION_ERROR_IN_FP64 = 2.0**-24
 
 # ---- The screen (quiet.py)
 
-# A fault that can be proven moves some element by more than this share of a grain.
+# A fault that can be proven moves some element by more than this share of the resolution.
 LEAST_FAULT = 1 / 8
 # What cutting the running sum loses, in unit roundoffs of its peak, per term. Hopper cuts 0.75 u of the sum's binade,
 # which averages 0.72 of the sum, every 16 terms: 1 / 30. On average the running sum is well below its peak.

@@ -128,7 +128,7 @@ def _orders(plans: Sequence[Plan], fed: Feed) -> Array:
     orders = []
     for plan in plans:
         slicing = (plan.slices(k), plan.width(k), plan.deal, plan.leftover or 1)
-        sharing = (plan.lanes.parts, plan.lanes.grain if plan.lanes.parts > 1 else _NEVER)
+        sharing = (plan.lanes.parts, plan.lanes.multiple if plan.lanes.parts > 1 else _NEVER)
         chunking = (plan.chunk or _NEVER, plan.tile)
         orders.append((*arithmetic, *slicing, *sharing, *chunking, plan.buffers, *_fold(plan.fold)))
     return np.array(orders, np.int32)

@@ -27,16 +27,16 @@ Fields = dict[str, Any]  # some fields of a plan
 
 
 class Cut(NamedTuple):
-    """So many parts, made of runs of `grain` k."""
+    """So many parts, each of which takes the k in runs of `multiple`."""
 
     parts: int = 1
-    grain: int = 1
+    multiple: int = 1
 
     def __str__(self) -> str:
-        return f"{self.parts}/{self.grain}" if self.grain > 1 else str(self.parts)
+        return f"{self.parts}/{self.multiple}" if self.multiple > 1 else str(self.parts)
 
     def width(self, k: int) -> int:
-        return -(-k // (self.parts * self.grain)) * self.grain
+        return -(-k // (self.parts * self.multiple)) * self.multiple
 
 
 UNCUT = Cut()
@@ -102,8 +102,8 @@ class Plan:
         return self.fuse == "slices" or (self.join != "fp32" and self.accumulator == "fp32")
 
     def width(self, k: int) -> int:
-        parts, grain = self.split
-        width = self.slice or (k // (parts * grain) * grain if self.last == "long" else self.split.width(k))
+        parts, multiple = self.split
+        width = self.slice or (k // (parts * multiple) * multiple if self.last == "long" else self.split.width(k))
         return max(1, min(k, width or k))
 
     def slices(self, k: int) -> int:
@@ -167,7 +167,7 @@ def _parse(words: list[str]) -> Plan:
         raise InputError("give split (a count) or slice (a width), not both")
     if values.get("lanes", UNCUT).parts > MOST_LANES:
         raise InputError(f"at most {MOST_LANES} lanes can share a slice")
-    if "deal" in values and ("split" not in values or values["split"].grain > 1 or "last" in values):
+    if "deal" in values and ("split" not in values or values["split"].multiple > 1 or "last" in values):
         raise InputError("deal needs a plain count of slices, as in split=4 deal=32")
     for word in ("rounding", "alpha"):
         if word in values and "dequantise" not in values:
@@ -191,7 +191,7 @@ def _value(name: str, text: str) -> str | int | Cut:
         return _fold(text)
     if name in ("split", "lanes"):
         if not re.fullmatch(f"{_COUNT}(/{_COUNT})?", text):
-            raise InputError(f"{name} must be a count, or a count and a grain as in {name}=4/64")
+            raise InputError(f"{name} must be a count, or a count and a multiple as in {name}=4/64")
         return Cut(*map(int, text.split("/")))
     if not re.fullmatch(_COUNT, text):
         raise InputError(f"{name} must be a whole number from 1 to 999999999")

@@ -76,7 +76,7 @@ def _by_fit(inquiry: Inquiry, wrong: Array) -> Finding | None:
     for evidence in dict.fromkeys(inquiry.evidence_on(places.hull(each)) for each in (wrong | inquiry.marked, wrong)):
         if cause := _best_cause(inquiry, evidence):
             return _caused_by(inquiry, cause)
-    noise = seen.usual(seen.bounds) if inquiry.is_noisy else seen.bounds.expected
+    noise = seen.legal_limit(seen.bounds) if inquiry.is_noisy else seen.bounds.expected
     why = signatures.misplaced(seen.window, wrong, seen.window.slack + noise, seen.survey.lines)
     return _defect(inquiry, why) if why else None
 

@@ -6,15 +6,21 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gemmrepro.judge.comparison import Kernel
 from gemmrepro.judge.evidence import Evidence, slope
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import Reason
-from gemmrepro.judge.ladders import Kernel
-from gemmrepro.judge.thresholds import CHANCE, ENOUGH, FULL_SIZE, MANY, MIMICKED, SIGNIFICANT, SWALLOWED_PER_NOISE
+from gemmrepro.judge.thresholds import (
+    CHANCE,
+    ENOUGH,
+    FULL_SIZE,
+    LEAST_FREEDOM,
+    MANY,
+    MIMICKED,
+    SIGNIFICANT,
+    SWALLOWED_PER_NOISE,
+)
 from gemmrepro.operation.formats import Array
-
-# The best of millions of ranges of k matches fewer elements than this as closely as one likes.
-_LEAST_FREEDOM = 4
 
 
 class Hypothesis(NamedTuple):
@@ -60,14 +66,16 @@ def support(hypothesis: Hypothesis, evidence: Evidence, seen: Inspection, is_noi
     if fitted.value < FULL_SIZE[0] or not (is_significant or is_no_coincidence):
         return Support.NONE
 
-    full_grain = 2 * seen.bounds.accumulator.unit * evidence.window.reach
-    if not _survives_rounding(hypothesis, evidence, seen, full_grain, shift, pattern):
+    full_resolution = 2 * seen.bounds.accumulator.unit * evidence.window.reach
+    if not _survives_rounding(hypothesis, evidence, seen, full_resolution, shift, pattern):
         return Support.NONE
     if is_noisy and _is_mimicked(hypothesis, seen, seen.kernels.full):
         return Support.NONE
     if is_noisy and _is_mimicked(hypothesis, seen, seen.as_quiet):
         return Support.NARROW
-    is_decisive = _survives_rounding(hypothesis, evidence, seen, _grain_shown(evidence, change, seen), shift, pattern)
+    is_decisive = _survives_rounding(
+        hypothesis, evidence, seen, _resolution_shown(evidence, change, seen), shift, pattern
+    )
     return Support.PROVEN if is_decisive else Support.SUSPECTED
 
 
@@ -86,30 +94,30 @@ def _hits_exactly(evidence: Evidence, change: Array, seen: Inspection) -> bool:
     return bool(np.sum(np.log(np.sort(chances)[:ENOUGH])) < np.log(CHANCE))
 
 
-def _grain_shown(evidence: Evidence, change: Array, seen: Inspection) -> Array:
+def _resolution_shown(evidence: Evidence, change: Array, seen: Inspection) -> Array:
     """The largest term that the kernel can have swallowed, given how quiet the rest of its error is.
 
     To swallow a term, a kernel must round a sum to the output's format. Where the result is far smaller than that sum,
     the rounding's own error would stand out in it.
     """
-    window, grain = evidence.window, seen.bounds.grain
-    revealing = evidence.used & (window.slack < grain / 4)
+    window, resolution = evidence.window, seen.bounds.resolution
+    revealing = evidence.used & seen.bounds.revealing
     if revealing.sum() < MANY:
-        return grain
-    noise = np.sqrt(np.mean(np.square((window.error - change) / grain)[revealing]))
-    shown: Array = np.minimum(grain, np.maximum(window.slack, SWALLOWED_PER_NOISE * noise * grain))
+        return resolution
+    noise = np.sqrt(np.mean(np.square((window.error - change) / resolution)[revealing]))
+    shown: Array = np.minimum(resolution, np.maximum(window.slack, SWALLOWED_PER_NOISE * noise * resolution))
     return shown
 
 
 def _survives_rounding(
-    hypothesis: Hypothesis, evidence: Evidence, seen: Inspection, grain: Array, shift: Array, pattern: Array
+    hypothesis: Hypothesis, evidence: Evidence, seen: Inspection, resolution: Array, shift: Array, pattern: Array
 ) -> bool:
     """Whether the change is there at its full size in elements where no rounding could have swallowed it."""
     change = evidence.weighted(hypothesis.change)
-    if hypothesis.less == "nothing":  # cutting leaves trends of many grains
-        swallowed = evidence.weighted(grain + seen.bounds.expected)
+    if hypothesis.less == "nothing":  # cutting leaves trends of many times the resolution
+        swallowed = evidence.weighted(resolution + seen.bounds.expected)
     else:
-        swallowed = evidence.weighted(_roundings_within(hypothesis, evidence, grain) * grain)
+        swallowed = evidence.weighted(_roundings_within(hypothesis, evidence, resolution) * resolution)
     decisive = np.abs(change) > swallowed
     if decisive.sum() < min(ENOUGH, evidence.used.sum() / 2):
         return False
@@ -119,15 +127,15 @@ def _survives_rounding(
     return bool(decisive.sum() >= ENOUGH) and _is_full_size(shift, pattern, decisive)
 
 
-def _roundings_within(hypothesis: Hypothesis, evidence: Evidence, grain: Array) -> float:
+def _roundings_within(hypothesis: Hypothesis, evidence: Evidence, resolution: Array) -> float:
     """Each term may meet a rounding of its own, unless they are ordinary terms and the rest shows few roundings."""
     terms, used = hypothesis.swallowable, evidence.used
     share = terms / max(evidence.window.k, 1)
     are_small = np.mean(np.abs(evidence.weighted(hypothesis.change))[used]) < share / 4
     if terms <= 1 or share > 1 / 2 or are_small:
         return terms
-    variance = np.mean(np.square((evidence.window.error - hypothesis.change) / grain)[used])
-    # One rounding of a sum that grows from zero to the reach has a variance of a ninth of a grain squared.
+    variance = np.mean(np.square((evidence.window.error - hypothesis.change) / resolution)[used])
+    # One rounding of a sum that grows from zero to the reach has a variance of a ninth of the resolution squared.
     return float(np.clip(9 * variance * share, 1, terms))
 
 
@@ -150,7 +158,7 @@ def _is_mimicked(hypothesis: Hypothesis, seen: Inspection, kernels: list[Kernel]
 def _coincidence(seen: Array, pattern: Array, evidence: Evidence) -> float:
     """For a few elements: the chance that each would come this close, of those that the trend has not used up."""
     seen, pattern = seen[evidence.used], pattern[evidence.used]
-    if evidence.freedom < _LEAST_FREEDOM or len(seen) >= MANY:
+    if evidence.freedom < LEAST_FREEDOM or len(seen) >= MANY:
         return 1
     closeness = np.abs(seen - pattern).max() / np.abs(seen)
     return float(np.prod(np.sort(np.fmin(closeness, 1))[-evidence.freedom :]))

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from gemmrepro.judge.comparison import every_kernel
 from gemmrepro.judge.diagnosis import factors, places, terms
 from gemmrepro.judge.diagnosis.hypothesis import Hypothesis, Support, support
 from gemmrepro.judge.diagnosis.misreadings import misreadings
 from gemmrepro.judge.evidence import Evidence
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import Reason
-from gemmrepro.judge.ladders import every_kernel
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.thresholds import ENOUGH, LEAST_FAULT, MIMICKED, NEARLY_ALL_MISSED
@@ -76,13 +76,13 @@ class Inquiry:
 
         # A bias that is added after rounding, for one, can be swallowed whole. Then the bits do not tell the two apart.
         own = misses_in_sample(sample.of(unrounded + fault.change))
-        legal = (sample.residual.exact + each.error for each in every_kernel(self.seen.kernels.rare))
+        legal = (sample.residual.exact + each.error for each in every_kernel(self.seen.kernels.with_rare))
         return None if any(misses_in_sample(values) <= own for values in legal) else fault.reason
 
     def keeps_to_lines(self) -> bool:
         """Whether the place of the marks is a proof by itself."""
         window, bounds = self.seen.window, self.seen.bounds
-        beyond_one_rounding = np.abs(window.out - self.healthy) > bounds.expected + 2 * bounds.grain
+        beyond_one_rounding = np.abs(window.out - self.healthy) > bounds.expected + 2 * bounds.resolution
         if not np.any(self.marked & beyond_one_rounding):
             return False
         cuts_through_tiles = places.cuts_through_tiles(self.marked, bounds.sensitive, self.seen.survey)
@@ -147,7 +147,7 @@ class Inquiry:
         return bool(evidence.region.all()) and self.proves(hypothesis._replace(less="gain"), evidence)
 
     def _has_room_for_a_fault(self) -> bool:
-        """A fault that can be proven moves elements by a good part of a grain. Most healthy outputs have none such."""
+        """A fault that can be proven moves elements by a good part of the resolution, as healthy noise seldom does."""
         window, bounds = self.seen.window, self.seen.bounds
-        moved = (window.out != self.healthy) & (window.excess > np.minimum(LEAST_FAULT * bounds.grain, bounds.expected))
-        return bool(moved.any())
+        least = np.minimum(LEAST_FAULT * bounds.resolution, bounds.expected)
+        return bool(np.any((window.out != self.healthy) & (window.excess > least)))

@@ -17,10 +17,10 @@ _TILES = (64, 128, 32)
 def tensor_core_orders(k: int, block: int, hinted_counts: Sequence[int]) -> list[Group]:
     """For a step of `block` k. A group's place in the list is its rank."""
     # Slices of fp32 inputs may be aligned to 4 k, which is 16 bytes. The steps that take them are the short ones.
-    fine_grains = (8, 16, 256, 4) if block <= 8 else (8, 16, 256)
+    fine_multiples = (8, 16, 256, 4) if block <= 8 else (8, 16, 256)
 
     def splits(fine: bool) -> list[Cut]:
-        return _fine_splits(k, hinted_counts, fine_grains) if fine else _coarse_splits(k, hinted_counts)
+        return _fine_splits(k, hinted_counts, fine_multiples) if fine else _coarse_splits(k, hinted_counts)
 
     return [
         lambda: [*_leftovers(k, block, [UNCUT])],
@@ -57,7 +57,7 @@ def split_input_orders(k: int, block: int, hinted_counts: Sequence[int]) -> list
         orders: list[Fields] = []
         for turns in by_tile:
             # A tile that is twice as wide as a slice gives the same sums as the next narrower one.
-            orders += [order | turns for order in _xla(k) if turns["tile"] < max(2 * order["lanes"].grain, 32)]
+            orders += [order | turns for order in _xla(k) if turns["tile"] < max(2 * order["lanes"].multiple, 32)]
         return orders
 
     def sliced() -> list[Fields]:
@@ -67,11 +67,11 @@ def split_input_orders(k: int, block: int, hinted_counts: Sequence[int]) -> list
     return [lambda: [*by_tile, *by_instruction, {}], xla, sliced]
 
 
-def _widths(k: int, counts: Sequence[int], grains: Sequence[int]) -> dict[int, Cut]:
-    """One cut for each width below K that these counts and grains give."""
+def _widths(k: int, counts: Sequence[int], multiples: Sequence[int]) -> dict[int, Cut]:
+    """One cut for each width below K that these counts and multiples give."""
     cuts: dict[int, Cut] = {}
-    for grain, count in combinations(grains, counts):
-        cut = Cut(count, grain)
+    for multiple, count in combinations(multiples, counts):
+        cut = Cut(count, multiple)
         if cut.width(k) < k:
             cuts.setdefault(cut.width(k), cut)
     return cuts
@@ -84,9 +84,9 @@ def _coarse_splits(k: int, hinted_counts: Sequence[int]) -> list[Cut]:
     return [*tiled.values(), *(cut for width, cut in equal.items() if width not in tiled)]
 
 
-def _fine_splits(k: int, hinted_counts: Sequence[int], grains: Sequence[int]) -> list[Cut]:
+def _fine_splits(k: int, hinted_counts: Sequence[int], multiples: Sequence[int]) -> list[Cut]:
     coarse = {cut.width(k) for cut in _coarse_splits(k, hinted_counts)}
-    fine = _widths(k, (*hinted_counts, *range(2, MOST_SLICES + 1)), grains)
+    fine = _widths(k, (*hinted_counts, *range(2, MOST_SLICES + 1)), multiples)
     return [cut for width, cut in fine.items() if width not in coarse]
 
 
@@ -125,7 +125,7 @@ def tinygemm() -> Iterator[Fields]:
 def _xla(k: int) -> Iterator[Fields]:
     """XLA cuts K into a power of two of slices, aligned to 16 bytes, and sums them with a kernel of its own."""
     for count in _POWERS:
-        for width in sorted({Cut(count, grain).width(k) for grain in (4, 8)}):
+        for width in sorted({Cut(count, multiple).width(k) for multiple in (4, 8)}):
             if width < k:
                 for fold in _compiled_folds(count, pairs=True):
                     yield {"lanes": Cut(count, width), "fold": fold}
