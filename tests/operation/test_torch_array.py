@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from on_device import on_device
 
+from gemmrepro.operation.bits import fields
 from gemmrepro.operation.device import is_on_device
 from gemmrepro.operation.floats import limits, quantum, round_inputs, widen
 from gemmrepro.operation.formats import FORMATS, round_to
-from gemmrepro.operation.packing.bits import fields
 
 SPECIAL = [0, -0.0, np.inf, -np.inf, np.nan, 1e-42, -1e-320, 65520, -3e38, 1 + 2**-8 + 2**-30, 2.5, -0.5]
 VALUES = np.array([*SPECIAL, *np.random.default_rng(0).normal(size=52)]).reshape(8, 8)

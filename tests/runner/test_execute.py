@@ -10,7 +10,7 @@ import pytest
 
 from gemmrepro.analysis.single import run_case
 from gemmrepro.cases.case import case_from
-from gemmrepro.operation.difference import Difference, difference
+from gemmrepro.operation.difference import Distance, difference
 from gemmrepro.operation.hashing import bytes_sha256
 from gemmrepro.runner import execute, worker_pool
 from gemmrepro.toolkits.config import Config
@@ -214,7 +214,7 @@ def wait_until(condition):
 def test_differences_count_bits_but_not_nan_payloads():
     left = np.array([[1, 0.0, np.nan, np.nan, np.inf, 100]], np.float32)
     right = np.array([[3, -0.0, -np.nan, 1, np.inf, 100.5]], np.float32)
-    assert difference(left, right, rtol=0.01) == Difference(6, 4, 2.0, 2.5 / 6, 2.5, 2)
+    assert difference(left, right, rtol=0.01) == Distance(6, 4, 2.0, 2.5 / 6, 2.5, 2)
 
 
 def test_a_kernel_that_forks_and_then_crashes_is_not_waited_for(run, tmp_path):

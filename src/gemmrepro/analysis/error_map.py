@@ -14,8 +14,8 @@ from gemmrepro import atomic
 from gemmrepro.analysis.result import Result
 from gemmrepro.cases.case import Case
 from gemmrepro.judge.exact import quick_exact
-from gemmrepro.operation.complex import as_real, interleaved, is_complex
-from gemmrepro.operation.floats import differ, widen
+from gemmrepro.operation.complex import as_real, is_complex
+from gemmrepro.operation.floats import differ, interleaved, widen
 from gemmrepro.operation.formats import Array, is_integer, round_to
 from gemmrepro.operation.groups import cut_axis, split_groups
 from gemmrepro.operation.operands import Operands

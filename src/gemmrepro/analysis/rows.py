@@ -8,7 +8,7 @@ from typing import Any
 from gemmrepro.cases.case import Case
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.judge.passing import held_to
-from gemmrepro.operation.difference import Difference
+from gemmrepro.operation.difference import Distance
 from gemmrepro.results.runs import MODELLED, StoredRun
 from gemmrepro.results.schema import Row
 from gemmrepro.runner.jobs import Implementation, JobList, Point, Series
@@ -157,7 +157,7 @@ def _comparisons(
         if stored.machine == MODELLED and ours["control"] != theirs["control"]:
             continue
         if record and x.output is not None and y.output is not None:
-            same = Difference(record.outputs[x.output].elements)
+            same = Distance(record.outputs[x.output].elements)
             gap = record.between(x.output, y.output) or same
             yield {"left": left, "right": right, "identical": not gap.differing} | vars(gap) | _standing(ours, theirs)
         elif {left, right} in subjects:

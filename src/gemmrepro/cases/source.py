@@ -12,7 +12,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 from gemmrepro.backends.base import CaseFile, SpelledPath
 from gemmrepro.cases.fields import Format, Section
 from gemmrepro.operation.blocks import block_of
-from gemmrepro.operation.complex import interleaved
+from gemmrepro.operation.floats import interleaved
 from gemmrepro.operation.formats import FORMATS, Array, is_integer, name_of
 from gemmrepro.operation.generators import Kind, Recipe, Unpacking
 from gemmrepro.operation.hashing import bytes_sha256

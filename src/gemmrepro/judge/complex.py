@@ -10,7 +10,8 @@ from gemmrepro.judge.groups import JudgePart
 from gemmrepro.judge.judgement import HEALTHY, Judgement, Reason, Where, reason
 from gemmrepro.judge.survey import survey
 from gemmrepro.judge.wording import worded
-from gemmrepro.operation.complex import as_real, interleaved, is_complex
+from gemmrepro.operation.complex import as_real, is_complex
+from gemmrepro.operation.floats import interleaved
 from gemmrepro.operation.formats import Array
 from gemmrepro.operation.operands import Operands
 

@@ -15,8 +15,8 @@ from gemmrepro.judge.tally import Tally
 from gemmrepro.judge.thresholds import LEAST_IN_GROUPS
 from gemmrepro.judge.tolerance import tolerance
 from gemmrepro.judge.wording import worded
-from gemmrepro.operation.complex import as_real, interleaved, is_complex
-from gemmrepro.operation.floats import bits_differ
+from gemmrepro.operation.complex import as_real, is_complex
+from gemmrepro.operation.floats import bits_differ, interleaved
 from gemmrepro.operation.formats import Array, is_integer, name_of
 from gemmrepro.operation.groups import Group, cut_axis, split_groups
 from gemmrepro.operation.operands import Operands

@@ -7,6 +7,7 @@ column j, and column 2j + 1 is its imaginary part. Each k likewise becomes two.
 import numpy as np
 
 from gemmrepro.errors import InputError
+from gemmrepro.operation.floats import interleaved
 from gemmrepro.operation.formats import Array
 from gemmrepro.operation.operands import Operands
 
@@ -20,11 +21,6 @@ def is_complex(operands: Operands) -> bool:
 def complex_format(operands: Operands) -> np.dtype[np.complexfloating]:
     wide = any(x.dtype in (np.float64, np.complex128) for x in (operands.a, operands.b))
     return np.dtype(np.complex128 if wide else np.complex64)
-
-
-def interleaved(values: Array) -> Array:
-    """With twice the columns, and real."""
-    return np.ascontiguousarray(values).view(values.real.dtype)
 
 
 def as_real(operands: Operands) -> Operands:

@@ -14,9 +14,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from gemmrepro.operation.bits import fp4_pairs
 from gemmrepro.operation.formats import FORMATS, TABLE, Array, DType, name_of
 from gemmrepro.operation.mapping import RESIDENT_LIMIT, check_size, map_file
-from gemmrepro.operation.packing.bits import fp4_pairs
 
 _SAFETENSORS = {
     **{row.safetensors: FORMATS[row.name] for row in TABLE if row.safetensors},

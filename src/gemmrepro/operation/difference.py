@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmrepro.operation.complex import interleaved
+from gemmrepro.operation.floats import interleaved
 from gemmrepro.operation.formats import Array
 
 _BLOCK = 1 << 20
 
 
 @dataclass(frozen=True)
-class Difference:
+class Distance:
     """The distances are over the elements that are finite on both sides."""
 
     elements: int
@@ -22,7 +22,7 @@ class Difference:
     not_close: int = 0  # elements with |left - right| > atol + rtol * max(|left|, |right|), or a lone NaN or infinity
 
 
-def difference(left: Array, right: Array, atol: float = 0.0, rtol: float = 0.0) -> Difference:
+def difference(left: Array, right: Array, atol: float = 0.0, rtol: float = 0.0) -> Distance:
     """Over the rows and columns that both have. Elements differ if their bits do, unless both are NaN."""
     if "c" in (left.dtype.kind, right.dtype.kind):  # the real and imaginary parts count as an element each
         left, right = interleaved(left), interleaved(right)
@@ -44,4 +44,4 @@ def difference(left: Array, right: Array, atol: float = 0.0, rtol: float = 0.0) 
         largest = max(largest, float(distance[finite].max(initial=0)))
         total += float(distance[finite].sum())
     elements = pair[0].size
-    return Difference(elements, differing, largest, total / max(elements, 1), total, not_close)
+    return Distance(elements, differing, largest, total / max(elements, 1), total, not_close)

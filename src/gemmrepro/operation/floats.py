@@ -86,3 +86,8 @@ def bits_differ(x: Array, y: Array) -> Array:
 @cache
 def has_infinity(name: str) -> bool:
     return bool(np.isinf(round_to(np.array([np.inf]), FORMATS[name]).astype(np.float32)).all())
+
+
+def interleaved(values: Array) -> Array:
+    """Complex values as real ones, with twice the columns: each real part and then its imaginary part."""
+    return np.ascontiguousarray(values).view(values.real.dtype)

@@ -10,7 +10,6 @@ import numpy as np
 
 from gemmrepro.operation import streams
 from gemmrepro.operation.formats import Array, DType, is_integer, round_to
-from gemmrepro.operation.operands import Block
 
 Kind = Literal["uniform", "normal", "integers", "choice", "constant", "values", "file"]
 Sparsity = int | Literal["2:4"]
@@ -28,8 +27,8 @@ class Unpacking:
     swizzled: bool
     dtype: str  # of `a`
     k: int
-    block_a: Block | None
-    block_b: Block | None
+    block_a: tuple[int, int] | None
+    block_b: tuple[int, int] | None
 
 
 @dataclass(frozen=True)

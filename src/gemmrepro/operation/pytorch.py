@@ -12,10 +12,10 @@ from typing import Any, cast
 import numpy as np
 
 from gemmrepro.errors import InputError
+from gemmrepro.operation.bits import fp4_pairs
 from gemmrepro.operation.containers import Contents
 from gemmrepro.operation.formats import FORMATS, Array, canonical
 from gemmrepro.operation.mapping import check_size
-from gemmrepro.operation.packing.bits import fp4_pairs
 
 _REFUSED = (
     "holds something other than tensors, or was saved with pickle protocol 4 or later, and PyTorch cannot load that "

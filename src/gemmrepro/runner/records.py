@@ -10,7 +10,7 @@ from typing import Any, Literal
 from gemmrepro import atomic
 from gemmrepro.errors import InputError, Unimportable, require_version
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.operation.difference import Difference
+from gemmrepro.operation.difference import Distance
 from gemmrepro.runner.failures import Failure, failure_before_version_3
 from gemmrepro.runner.judging import Key
 
@@ -67,9 +67,9 @@ class PointRecord:
     variant: str
     outputs: list[Output]
     results: list[Result]
-    differences: list[list[Difference]]  # [i][j] for j < i
+    differences: list[list[Distance]]  # [i][j] for j < i
 
-    def between(self, left: int, right: int) -> Difference | None:
+    def between(self, left: int, right: int) -> Distance | None:
         """None where both are the same output."""
         return self.differences[max(left, right)][min(left, right)] if left != right else None
 
@@ -171,5 +171,5 @@ def _point(data: dict[str, Any]) -> PointRecord:
         data["variant"],
         [Output(**output | {"screen": Judgement.from_json(output["screen"])}) for output in data["outputs"]],
         [Result(**result) for result in data["results"]],
-        [[Difference(**difference) for difference in row] for row in data["differences"]],
+        [[Distance(**difference) for difference in row] for row in data["differences"]],
     )

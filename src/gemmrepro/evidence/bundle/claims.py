@@ -9,7 +9,8 @@ import numpy as np
 from gemmrepro.errors import InputError
 from gemmrepro.judge.exact import exact_piece
 from gemmrepro.judge.judgement import HEALTHY, Element, Judgement
-from gemmrepro.operation.complex import as_real, interleaved, is_complex
+from gemmrepro.operation.complex import as_real, is_complex
+from gemmrepro.operation.floats import interleaved
 from gemmrepro.operation.formats import Array
 from gemmrepro.operation.groups import cut_axis, split_groups
 from gemmrepro.operation.hashing import bytes_sha256

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gemmrepro.errors import InputError
+from gemmrepro.operation.bits import fp4_pairs, high_nibble_first
 from gemmrepro.operation.blocks import count_blocks
 from gemmrepro.operation.formats import Array
-from gemmrepro.operation.packing.bits import fp4_pairs, high_nibble_first
 from gemmrepro.operation.packing.names import Named, take, take_needed
 
 # From Dettmers and others, "QLoRA", 2023, appendix E.

@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 
 from gemmrepro.errors import InputError
+from gemmrepro.operation.bits import fields, high_nibble_first
 from gemmrepro.operation.blocks import count_blocks, even_size
-from gemmrepro.operation.formats import Array, is_integer
+from gemmrepro.operation.formats import FORMATS, Array, is_integer
 from gemmrepro.operation.operands import spell_shape
-from gemmrepro.operation.packing.bits import as_codes, fields, high_nibble_first, require_words
 from gemmrepro.operation.packing.fp4 import as_weight, read_fp4
 from gemmrepro.operation.packing.names import Named, refuse, take, take_needed
 
@@ -26,9 +26,9 @@ def read_gptq(named: Named, wrapping: Wrapping | None) -> Named:
     k, n = named["a"].shape[-1], words.shape[-1]
     bits = _width("qweight", words, -2, k, (4, 8, 2, 3))
     _require_size("scales", scales, -1, n)
-    named |= {"b": as_codes(fields(words, bits, -2)[..., :k, :], bits), "scale_b": scales, "zero_b": _middle(bits)}
+    named |= {"b": _as_codes(fields(words, bits, -2)[..., :k, :], bits), "scale_b": scales, "zero_b": _middle(bits)}
     if zero_words is not None:
-        require_words("qzeros", zero_words)
+        _require_words("qzeros", zero_words)
         _require_size("qzeros", zero_words, -1, count_blocks(n * bits, 32))
         named["zero_b"] = _gptq_zero_points(zero_words, bits, wrapping)[..., :n]
     return _in_given_groups(named)
@@ -54,7 +54,7 @@ def read_awq(named: Named) -> Named:
     """`qweight` and `qzeros` are both packed along n, with the even columns of each eight first."""
 
     def columns(name: str, words: Array) -> Array:
-        require_words(name, words)
+        _require_words(name, words)
         nibbles = fields(words, 4)
         return nibbles.reshape(*words.shape, 8)[..., _AWQ_NIBBLES].reshape(nibbles.shape)
 
@@ -62,7 +62,7 @@ def read_awq(named: Named) -> Named:
     _require_size("qweight", words, -2, named["a"].shape[-1])
     _require_size("scales", scales, -1, 8 * words.shape[-1])
     zeros = _middle(4) if zero_words is None else columns("qzeros", zero_words)
-    return _in_even_groups(named | {"b": as_codes(columns("qweight", words), 4), "scale_b": scales, "zero_b": zeros})
+    return _in_even_groups(named | {"b": _as_codes(columns("qweight", words), 4), "scale_b": scales, "zero_b": zeros})
 
 
 def read_compressed_tensors(named: Named) -> Named:
@@ -76,11 +76,11 @@ def read_compressed_tensors(named: Named) -> Named:
     if shape is not None and np.ravel(shape).tolist()[-2:] != [n, k]:
         raise InputError(f"`weight_shape` is {shape.tolist()}, but the other tensors give {[n, k]}")
     bits = _width("weight_packed", words, -1, k, range(1, 9))
-    named |= {"b": as_codes(fields(words, bits)[..., :k], bits).mT, "scale_b": np.atleast_2d(scales).mT}
+    named |= {"b": _as_codes(fields(words, bits)[..., :k], bits).mT, "scale_b": np.atleast_2d(scales).mT}
     if zeros is None:
         named["zero_b"] = _middle(bits)
     elif zeros.dtype == np.int32:
-        require_words("weight_zero_point", zeros)
+        _require_words("weight_zero_point", zeros)
         named["zero_b"] = fields(zeros, bits, -2)[..., :n, :].mT
     else:  # one for the whole tensor, and any from an early release, is neither packed nor unsigned
         named["zero_b"] = np.atleast_2d(zeros).mT.astype(np.int16) + _middle(bits)
@@ -108,7 +108,7 @@ def read_torch_int4(named: Named) -> Named:
         raise InputError(f"`scales_and_zeros` is {spell_shape(pairs.shape)}, and must be groups x {n} x 2")
     k, group = named["a"].shape[-1], padded_k // len(pairs)
     pairs = pairs[: count_blocks(k, group)]  # torchao pads k
-    named |= {"b": as_codes(codes[:, :k], 4).T, "zero_b": _middle(4), "block_b": (group, 1)}
+    named |= {"b": _as_codes(codes[:, :k], 4).T, "zero_b": _middle(4), "block_b": (group, 1)}
     return named | {"scale_b": pairs[..., 0], "shift_b": pairs[..., 1]}
 
 
@@ -125,7 +125,7 @@ def _from_tensor_core_tiles(packed: Array) -> Array:
 
 def _weight_scales_and_zeros(named: Named, weight_name: str, scale_name: str) -> tuple[Array, Array, Array | None]:
     words = take_needed(named, weight_name, "weight", "b")
-    require_words(weight_name, words)
+    _require_words(weight_name, words)
     scales = take_needed(named, scale_name, "scale_b", "weight_scale")
     return words, scales, take(named, "zero_b", "weight_zero_point")
 
@@ -179,3 +179,13 @@ def _in_given_groups(named: Named) -> Named:
             index = np.broadcast_to(groups[..., None], (*named[name].shape[:-2], k, 1))
             named[name] = np.take_along_axis(named[name], index, axis=-2)
     return named
+
+
+def _as_codes(values: Array, bits: int) -> Array:
+    """In the format of that width where there is one, which tells the judge how the kernel found them stored."""
+    return values.view(FORMATS.get(f"uint{bits}", FORMATS["uint8"]))
+
+
+def _require_words(name: str, tensor: Array) -> None:
+    if tensor.dtype not in (np.int32, np.uint32) or tensor.ndim < 2:
+        raise InputError(f"this packing holds `{name}` as a matrix of int32, but it is {tensor.ndim}-D {tensor.dtype}")

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from gemmrepro.errors import InputError
 from gemmrepro.operation.formats import FORMATS, Array
 
 
@@ -28,13 +27,3 @@ def high_nibble_first(packed: Array) -> Array:
 def fp4_pairs(packed: Array, axis: int = -1) -> Array:
     """e2m1 values, two to a byte, with the low nibble first."""
     return fields(packed, 4, axis).view(FORMATS["e2m1"])
-
-
-def as_codes(values: Array, bits: int) -> Array:
-    """In the format of that width where there is one, which tells the judge how the kernel found them stored."""
-    return values.view(FORMATS.get(f"uint{bits}", FORMATS["uint8"]))
-
-
-def require_words(name: str, tensor: Array) -> None:
-    if tensor.dtype not in (np.int32, np.uint32) or tensor.ndim < 2:
-        raise InputError(f"this packing holds `{name}` as a matrix of int32, but it is {tensor.ndim}-D {tensor.dtype}")
