@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gemmrepro.judge.diagnosis.places import describe
+from gemmrepro.judge.places import describe
 from gemmrepro.judge.wording import sentence
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from gemmrepro.judge.bounds import narrow_output
 from gemmrepro.judge.by_size import explained
 from gemmrepro.judge.diagnosis.near_miss import fault_beside
-from gemmrepro.judge.diagnosis.places import hull
 from gemmrepro.judge.effects import has_subnormal_inputs
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import Replay, reason
+from gemmrepro.judge.places import hull
 from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.telling import tells_from
 from gemmrepro.judge.thresholds import NEARLY_ALL_MISSED, RARE

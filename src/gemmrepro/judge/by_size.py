@@ -7,16 +7,15 @@ import numpy as np
 
 from gemmrepro.judge.bounds import Bounds
 from gemmrepro.judge.comparison import every_kernel
+from gemmrepro.judge.diagnosis.by_place import lone_errors
 from gemmrepro.judge.diagnosis.faults import find_fault, name_fault
 from gemmrepro.judge.diagnosis.inquiry import Inquiry
-from gemmrepro.judge.diagnosis.outliers import lone_errors
-from gemmrepro.judge.diagnosis.places import bands, has_neighbour
 from gemmrepro.judge.explanations import explanations_among, is_like_usual_kernel
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import Basis, Reason, Verdict, reason
+from gemmrepro.judge.places import TILE, bands, has_neighbour
 from gemmrepro.judge.residual import Residual
-from gemmrepro.judge.survey import TILE
 from gemmrepro.judge.thresholds import LOUDER, RARE, SOME_TILES, STANDS_OUT
 from gemmrepro.operation.floats import widen
 from gemmrepro.operation.formats import Array

@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gemmrepro.judge import places
 from gemmrepro.judge.bounds import Bounds
 from gemmrepro.judge.by_size import weigh
-from gemmrepro.judge.diagnosis import places
 from gemmrepro.judge.explanations import is_like_usual_kernel
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import SEVERITY, reason
+from gemmrepro.judge.places import Lines
 from gemmrepro.judge.residual import Residual
-from gemmrepro.judge.survey import Lines, Survey
+from gemmrepro.judge.survey import Survey
 from gemmrepro.judge.thresholds import UNLIKE_THE_REST
 from gemmrepro.operation.formats import Array
 from gemmrepro.simulation.steps import joint_explanations

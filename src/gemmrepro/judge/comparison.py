@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gemmrepro.judge.residual import Residual
+from gemmrepro.judge.deviation import Deviation
 from gemmrepro.judge.thresholds import ENOUGH, LOUDER, MANY, PEAK, QUIETER, REFUTED, STRUCTURE
 from gemmrepro.operation.floats import finite_part, limits
 from gemmrepro.operation.formats import Array
@@ -65,7 +65,7 @@ class _Profile(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, residual: Residual, size: Array, counted: Array) -> None:
+    def __init__(self, residual: Deviation, size: Array, counted: Array) -> None:
         """`size` is what each element's error is measured by. Only the `counted` elements go into averages."""
         self.residual, self.size, self.counted = residual, size, counted
         self.count = max(int(self.counted.sum()), 1)
@@ -135,7 +135,7 @@ class Comparison:
         return self.residual.stored(self.residual.exact + np.array([each.error for each in kernels]))
 
     def _square_of_excess(self, errors: Array) -> Array:
-        """What an error d before the last rounding adds to the mean square of `Residual.excess`.
+        """What an error d before the last rounding adds to the mean square of `Deviation.excess`.
 
         The rounding adds an error that is uniform over one ulp. So the excess is uniform from `low`, which is
         max(d - ulp, 0), up to d, with a chance of (d - low) / ulp, and otherwise zero. Using this expectation, and not
@@ -161,7 +161,7 @@ class Comparison:
     def _profile(self, outputs: Array) -> _Profile:
         residual = self.residual
         error, exact = finite_part(outputs - residual.exact), finite_part(residual.exact) / self.size
-        excess = np.maximum(np.abs(error) - limits(residual.format).half_ulp(outputs) - residual.activation_error, 0)
+        excess = np.maximum(np.abs(error) - limits(residual.format).half_ulp(outputs) - residual.function_error, 0)
         level = self._mean(np.sqrt(excess / self.size))
         level_spread = np.sqrt(np.maximum(self._mean(excess / self.size) - level**2, 0))
 

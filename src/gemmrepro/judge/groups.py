@@ -8,8 +8,8 @@ import numpy as np
 
 from gemmrepro.errors import InputError
 from gemmrepro.judge.bounds import Bounds
-from gemmrepro.judge.diagnosis.places import ranges
 from gemmrepro.judge.judgement import HEALTHY, SEVERITY, Errors, Judgement, Reason, Tolerance, Where, reason
+from gemmrepro.judge.places import ranges
 from gemmrepro.judge.survey import Survey, survey
 from gemmrepro.judge.tally import Tally
 from gemmrepro.judge.thresholds import LEAST_IN_GROUPS

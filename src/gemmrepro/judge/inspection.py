@@ -8,9 +8,10 @@ from gemmrepro.judge.bounds import Bounds, narrow_output, without_limit
 from gemmrepro.judge.comparison import Comparison, Kernel, Ladders, every_kernel
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.legal import LegalKernels
+from gemmrepro.judge.places import Lines
 from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.sample import draw_sample
-from gemmrepro.judge.survey import Lines, Survey
+from gemmrepro.judge.survey import Survey
 from gemmrepro.judge.thresholds import (
     ENOUGH,
     LOUDER,

@@ -67,7 +67,7 @@ def wrong_elements(residual: Residual, overflow: str) -> Array:
     if piece.is_integral:
         return np.not_equal(stored(integer_product(piece)), out)
     # Floating-point scales round in fp32. The conversion is then to nearest, or toward zero as in C.
-    exact, slack = residual.exact, Bounds(residual).expected + residual.activation_error
+    exact, slack = residual.exact, Bounds(residual).expected + residual.function_error
     wrong: Array = np.abs(residual.error) > slack + 0.5
     for result in (exact - slack, exact, exact + slack):
         wrong &= (stored(np.rint(result)) != out) & (stored(np.trunc(result)) != out)

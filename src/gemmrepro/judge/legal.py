@@ -16,10 +16,11 @@ import numpy as np
 from gemmrepro.judge import effects
 from gemmrepro.judge.bounds import fp8_fraction, narrow_output
 from gemmrepro.judge.comparison import Kernel, Ladders, all_steady, unusual
-from gemmrepro.judge.evidence import Evidence, slope
+from gemmrepro.judge.evidence import Evidence
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.roundings import Rounding, best_shown, find_roundings
 from gemmrepro.judge.sample import Sample
+from gemmrepro.judge.slopes import slope
 from gemmrepro.judge.thresholds import (
     ENOUGH,
     FULL_SIZE,

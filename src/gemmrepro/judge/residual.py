@@ -1,16 +1,17 @@
-"""One piece of an output beside its exact value, and the sizes that its error is measured by."""
+"""One piece of a product's output beside its exact value, and the sizes of its sums, which its error is measured by."""
 
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
+from gemmrepro.judge.deviation import Deviation
 from gemmrepro.judge.exact import Terms, activated, stretches, sum_magnitudes, sum_products
 from gemmrepro.judge.lazy import lazy
 from gemmrepro.judge.thresholds import ACTIVATION_ERROR, ACTIVATION_ERROR_IN_FP64, LEAST_ACTIVATION_SLOPE, SLOPE_SPAN
 from gemmrepro.operation.activations import ACTIVATIONS
-from gemmrepro.operation.floats import Limits, differ, finite_part, has_infinity, limits, widen
-from gemmrepro.operation.formats import FORMATS, Array, is_integer, round_to
+from gemmrepro.operation.floats import Limits, finite_part, has_infinity, widen
+from gemmrepro.operation.formats import Array
 from gemmrepro.operation.product import Product
 
 _COMPARED_BITS = 32
@@ -22,19 +23,14 @@ class _Walk(NamedTuple):
     least_stretch: Array
 
 
-class Residual:
-    """Arrays are fp64, batches x rows x columns, in the output's units. Each is computed when first used.
-
-    With an activation, a size is that of the sum, times the steepest slope of the activation near it.
-    """
+class Residual(Deviation):
+    """With an activation, a size is that of the sum, times the steepest slope of the activation near it."""
 
     def __init__(self, piece: Product) -> None:
-        self.piece, self.k, self.format = piece, piece.k, piece.format("out")
-        self.terms = Terms.of(piece)
-        self.out = widen(piece.tensors["out"])
+        self.piece, self.k, self.terms = piece, piece.k, Terms.of(piece)
         self.sums = sum_products(self.terms.a, self.terms.b, piece.accumulator)
         self.finished = self.terms.finish(self.sums)  # what goes into the activation
-        self.exact = activated(piece, self.finished)
+        super().__init__(widen(piece.tensors["out"]), activated(piece, self.finished), piece.format("out"))
         self.has_special_factor = np.zeros((1, 1, 1), bool)  # the sums that an infinity or a NaN in a or b enters
         if not np.isfinite(self.finished).all():
             self._set_aside_special_values()
@@ -53,43 +49,7 @@ class Residual:
         self.finished = finite_part(without)
 
     @lazy
-    def finite(self) -> Array:
-        return np.isfinite(self.out) & np.isfinite(self.exact)
-
-    @lazy
-    def error(self) -> Array:
-        """Zero where either value is not finite."""
-        return finite_part(self.out - self.exact)
-
-    @lazy
-    def rounded(self) -> Array:
-        """The best that the output's format can hold."""
-        return self.stored(self.exact)
-
-    def stored(self, values: Array) -> Array:
-        dtype = FORMATS[self.format]
-        return np.rint(values) if is_integer(dtype) else widen(round_to(values, dtype))
-
-    @lazy
-    def misrounded(self) -> Array:
-        return differ(self.out, self.rounded)
-
-    def count_misses(self, values: Array, target: Array) -> int:
-        """How many of these values do not round to the target, beyond what the activation itself may err."""
-        stored = self.stored(values)
-        is_near = np.abs(stored - target) <= self.activation_error
-        return int(np.count_nonzero(differ(stored, target) & ~is_near))
-
-    @lazy
-    def slack(self) -> Array:
-        """The error that the output would have from its last rounding and from the activation itself."""
-        if is_integer(FORMATS[self.format]):
-            return 0.5 + self.activation_error
-        half_ulp = limits(self.format).half_ulp(self.out)
-        return half_ulp + self.activation_error if self.piece.activation else half_ulp
-
-    @lazy
-    def activation_error(self) -> Array:
+    def function_error(self) -> Array:
         if not self.piece.activation:
             return np.zeros((1, 1, 1))
         size = np.abs(self.finished)
@@ -102,32 +62,9 @@ class Residual:
         return error
 
     @lazy
-    def excess(self) -> Array:
-        """How far the exact value lies from any number that rounds to the output. Infinite for a stray NaN."""
-        excess: Array = np.maximum(np.abs(self.error) - self.slack, 0)
-        if is_integer(FORMATS[self.format]):
-            return excess
-        form = limits(self.format)
-        at_the_end = np.zeros((), bool)
-        if FORMATS[self.format].itemsize == 1:  # conversions to these formats may saturate
-            at_the_end = np.abs(self.out) == form.largest
-            excess[at_the_end & (np.sign(self.out) * self.exact > form.largest)] = 0
-        if self.finite.all():
-            return excess
-        # A format that has no infinity overflows to NaN.
-        toward = np.sign(np.where(np.isnan(self.out) & (not has_infinity(self.format)), self.exact, self.out))
-        overflow = form.largest + form.unit * 2.0**form.greatest
-        short_of_overflow = np.nan_to_num(np.maximum(overflow - toward * self.exact, 0), nan=np.inf, posinf=np.inf)
-        saturated = at_the_end & (self.out * self.exact == np.inf)
-        kept = ~differ(self.out, self.exact) | saturated | (np.isnan(self.out) & self._may_be_nan)
-        special = np.where(np.isfinite(self.exact), short_of_overflow, np.where(kept, 0, np.inf))
-        return np.where(self.finite, excess, special)
-
-    @lazy
-    def _may_be_nan(self) -> Array:
-        """Where a correct kernel may give NaN for an exact value that is infinite."""
+    def may_be_nan(self) -> Array:
         activation = self.piece.activation
-        if not has_infinity(self.format) or (activation and not ACTIVATIONS[activation].exact):
+        if activation and not ACTIVATIONS[activation].exact:
             return np.ones((1, 1, 1), bool)  # the usual formulas of such activations meet Inf x 0 or Inf / Inf
         # A kernel that corrects its sums for zero points afterwards takes one infinity from another.
         has_offsets = any(name.startswith(("zero", "shift")) for name in self.piece.tensors)

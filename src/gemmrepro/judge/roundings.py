@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmrepro.judge.evidence import Evidence, Slope, slope
+from gemmrepro.judge.evidence import Evidence
 from gemmrepro.judge.residual import Residual
+from gemmrepro.judge.slopes import Slope, slope
 from gemmrepro.judge.thresholds import CAST_MARGIN, ENOUGH, LEAST_SLOPE, REFUTED
 from gemmrepro.operation.floats import finite_part
 from gemmrepro.operation.formats import Array

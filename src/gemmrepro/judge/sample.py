@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemmrepro.judge.bounds import Bounds
+from gemmrepro.judge.places import OTHER_AXES, Lines
 from gemmrepro.judge.residual import Residual
-from gemmrepro.judge.survey import OTHER_AXES, Lines
 from gemmrepro.operation.formats import Array
 from gemmrepro.operation.product import Region
 

@@ -12,6 +12,7 @@ import numpy as np
 from gemmrepro.judge.bounds import Bounds, sum_error
 from gemmrepro.judge.judgement import Errors
 from gemmrepro.judge.lazy import lazy
+from gemmrepro.judge.places import OTHER_AXES, TILE, Lines
 from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.tally import Tally
 from gemmrepro.operation.device import is_piece_on_device, piece_on_host
@@ -22,13 +23,8 @@ from gemmrepro.operation.product import Product, Region
 
 WINDOW_OUTPUTS = 2**16
 WINDOW_INPUTS = 2**22
-# No kernel's tile is smaller than this many rows or columns. A window is made of whole ones.
-TILE = 16
 # Elements of the output and of each factor that a GPU takes at a time. It wants few large steps: these need 1.5 GiB.
 _DEVICE_TILE = 2**23, 2**24
-
-Lines = tuple[Array, Array, Array]  # one array each for batches, rows and columns
-OTHER_AXES = ((1, 2), (0, 2), (0, 1))
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gemmrepro.judge.deviation import Deviation
 from gemmrepro.judge.judgement import Errors
-from gemmrepro.judge.residual import Residual
 
 
 class Tally(NamedTuple):
@@ -21,7 +21,7 @@ class Tally(NamedTuple):
     non_finite: int = 0
 
     @classmethod
-    def of(cls, residual: Residual) -> "Tally":
+    def of(cls, residual: Deviation) -> "Tally":
         error = np.abs(residual.error).ravel()
         finite = int(np.count_nonzero(residual.finite))
         exact = residual.exact.ravel() if finite == error.size else residual.exact[residual.finite]

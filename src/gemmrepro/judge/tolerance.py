@@ -35,7 +35,7 @@ def tolerance(bounds: Bounds) -> Tolerance | None:
         likely = _chain_limit(bounds) + epilogue_error(window.piece) * window.reach
         seen_within_bound = np.where(window.excess <= allowed, window.excess, 0)
         allowed = np.minimum(allowed, np.fmax(likely, seen_within_bound))
-    allowed = (allowed + window.activation_error)[usable]
+    allowed = (allowed + window.function_error)[usable]
     form, size = limits(window.format), np.abs(window.exact[usable])
     # The part of the bound that grows with the element goes into rtol, and the rest into atol.
     growth = np.min(allowed / size, where=size > 0, initial=np.inf) if size.any() else 0

@@ -16,11 +16,11 @@ from functools import partial
 
 import numpy as np
 
+from gemmrepro.judge import places
 from gemmrepro.judge.by_replay import try_plans
 from gemmrepro.judge.by_size import weigh
 from gemmrepro.judge.closer_look import look_closer
 from gemmrepro.judge.complex import judge_complex
-from gemmrepro.judge.diagnosis import places
 from gemmrepro.judge.exact import exact_piece
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.groups import judge_groups
@@ -103,7 +103,7 @@ def _judge_floats(seen: Inspection, search: bool, hints: Sequence[str], made_by:
     window = seen.window
     if window.k == 1 and window.piece.has_epilogue:
         finding = _with_early_rounding(finding)
-    allowed = seen.bounds.expected + limits(window.format).half_ulp(window.exact) + window.activation_error
+    allowed = seen.bounds.expected + limits(window.format).half_ulp(window.exact) + window.function_error
     error_over_bound = np.where(window.finite, np.abs(window.error), window.excess) / allowed
     element = _element(seen.survey, error_over_bound, allowed)
     return _report(seen.survey, finding, element, tolerance(seen.bounds) if search else None)

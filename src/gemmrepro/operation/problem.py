@@ -35,7 +35,7 @@ class Extra:
 
 @dataclass(frozen=True)
 class Problem(Call):
-    """The output is dense, row-major and of `out_dtype`."""
+    """The call of a matrix product, which a case gives as its `problem`. The output is dense and row-major."""
 
     m: int
     n: int  # columns of `b`. A gated activation gives the output half as many

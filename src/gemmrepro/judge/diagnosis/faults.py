@@ -6,7 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from gemmrepro.judge.diagnosis import factors, places, signatures, terms
+from gemmrepro.judge import places
+from gemmrepro.judge.diagnosis import factors, signatures, terms
 from gemmrepro.judge.diagnosis.hypothesis import Hypothesis
 from gemmrepro.judge.diagnosis.inquiry import Inquiry
 from gemmrepro.judge.diagnosis.misreadings import meets_end_of_scales

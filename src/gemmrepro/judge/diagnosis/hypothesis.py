@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gemmrepro.judge.comparison import Kernel
-from gemmrepro.judge.evidence import Evidence, slope
+from gemmrepro.judge.evidence import Evidence
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import Reason
+from gemmrepro.judge.slopes import slope
 from gemmrepro.judge.thresholds import (
     CHANCE,
     ENOUGH,

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from gemmrepro.judge import places
 from gemmrepro.judge.comparison import every_kernel
-from gemmrepro.judge.diagnosis import factors, places, terms
+from gemmrepro.judge.diagnosis import factors, terms
+from gemmrepro.judge.diagnosis.by_place import cuts_through_tiles
 from gemmrepro.judge.diagnosis.hypothesis import Hypothesis, Support, support
 from gemmrepro.judge.diagnosis.misreadings import misreadings
 from gemmrepro.judge.evidence import Evidence
@@ -85,8 +87,8 @@ class Inquiry:
         beyond_one_rounding = np.abs(window.out - self.healthy) > bounds.expected + 2 * bounds.resolution
         if not np.any(self.marked & beyond_one_rounding):
             return False
-        cuts_through_tiles = places.cuts_through_tiles(self.marked, bounds.sensitive, self.seen.survey)
-        return cuts_through_tiles and not (self.is_noisy and self._are_marks_mimicked())
+        is_in_lines = cuts_through_tiles(self.marked, bounds.sensitive, self.seen.survey)
+        return is_in_lines and not (self.is_noisy and self._are_marks_mimicked())
 
     def _are_marks_mimicked(self) -> bool:
         """Whether a legal kernel's noise gathers in the same elements, as it can on smooth data."""

@@ -11,8 +11,9 @@ from gemmrepro.judge.diagnosis.hypothesis import Hypothesis
 from gemmrepro.judge.exact import activated, quick_exact
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import Reason, reason
+from gemmrepro.judge.places import OTHER_AXES
 from gemmrepro.judge.residual import Residual
-from gemmrepro.judge.survey import OTHER_AXES, Survey
+from gemmrepro.judge.survey import Survey
 from gemmrepro.judge.thresholds import LEFT_OVER
 from gemmrepro.operation.activations import ACTIVATIONS
 from gemmrepro.operation.blocks import block_of

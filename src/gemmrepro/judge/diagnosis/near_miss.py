@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from gemmrepro.judge.bounds import narrow_output
+from gemmrepro.judge.diagnosis.by_place import cuts_through_tiles
 from gemmrepro.judge.diagnosis.faults import find_fault, name_fault
 from gemmrepro.judge.diagnosis.inquiry import Inquiry
-from gemmrepro.judge.diagnosis.places import bands, cuts_through_tiles, hull
 from gemmrepro.judge.finding import Finding
 from gemmrepro.judge.inspection import Inspection
 from gemmrepro.judge.judgement import reason
+from gemmrepro.judge.places import bands, hull
 from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.thresholds import ENOUGH, ESTABLISHED, MISSED, STRUCTURE
 from gemmrepro.operation.floats import differ, widen

@@ -3,8 +3,8 @@
 import numpy as np
 
 from gemmrepro.judge.judgement import Reason, reason
+from gemmrepro.judge.places import Lines
 from gemmrepro.judge.residual import Residual
-from gemmrepro.judge.survey import Lines
 from gemmrepro.judge.thresholds import ENOUGH, LOG_CHANCE_OF_PLACE
 from gemmrepro.operation.floats import limits
 from gemmrepro.operation.formats import Array

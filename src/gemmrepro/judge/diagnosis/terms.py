@@ -7,10 +7,11 @@ import numpy as np
 
 from gemmrepro.judge.diagnosis.factors import ELEMENTS_PER_UNKNOWN
 from gemmrepro.judge.diagnosis.hypothesis import Hypothesis
-from gemmrepro.judge.diagnosis.places import ranges
 from gemmrepro.judge.diagnosis.ranges import RangeFit, best_run
-from gemmrepro.judge.evidence import Evidence, slope
+from gemmrepro.judge.evidence import Evidence
 from gemmrepro.judge.judgement import reason
+from gemmrepro.judge.places import ranges
+from gemmrepro.judge.slopes import slope
 from gemmrepro.operation.formats import Array
 
 # What is added to the terms' factor of 1 when they are missing, added twice, and negated.

@@ -1,7 +1,7 @@
-"""A few large errors in an output that is otherwise at full precision.
+"""Errors that prove a fault by where they sit.
 
-A kernel may take narrow steps in some tiles only, as stream-K does. But steps that put one element of a tile several
-roundings off leave few of its neighbours correctly rounded.
+A kernel may take narrow steps in some tiles only, as stream-K does. But it does not change its arithmetic inside a
+tile, and steps that put one element of a tile several roundings off leave few of its neighbours correctly rounded.
 """
 
 import math
@@ -11,10 +11,26 @@ import numpy as np
 
 from gemmrepro.judge.bounds import Bounds
 from gemmrepro.judge.survey import Survey
-from gemmrepro.judge.thresholds import LOG_CHANCE_OF_OUTLIERS, SEVERAL_ROUNDINGS
+from gemmrepro.judge.thresholds import LOG_CHANCE_OF_OUTLIERS, LOG_CHANCE_OF_PLACE, SEVERAL_ROUNDINGS, SOME_TILES
 from gemmrepro.operation.formats import Array
 
 _DEVIATIONS = np.geomspace(0.1, 256, 100)  # the levels of noise that are tried, in units of the resolution
+
+
+def cuts_through_tiles(marked: Array, sensitive: Array, survey: Survey) -> bool:
+    """Whether the marks keep, beyond chance, to some rows or columns of a few tiles."""
+    marked, tiles, out = marked & sensitive, survey.tile_numbers, survey.window.out
+    touched = np.isin(tiles, tiles[marked]) & sensitive
+    if not 0 < touched.sum() <= SOME_TILES * sensitive.sum():
+        return False
+    for axis, others in ((1, (0, 2)), (2, (0, 1))):
+        hit = marked.any(others, keepdims=True)
+        # Equal values in one line may come from near-copies of one sum, so they count once.
+        marks = np.unique(np.nonzero(marked)[axis] + 1j * np.nan_to_num(out[marked])).size
+        choices = math.log(math.comb(int(touched.any(others).sum()), int(hit.sum())))
+        if choices + marks * math.log((touched & hit).sum() / touched.sum()) < LOG_CHANCE_OF_PLACE:
+            return True
+    return False
 
 
 def lone_errors(bounds: Bounds, survey: Survey) -> Array:

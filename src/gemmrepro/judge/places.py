@@ -1,4 +1,4 @@
-"""Where the wrong elements sit: as ranges, as a pattern, and as evidence of its own."""
+"""Where the wrong elements sit: as ranges of batches, rows and columns, and as a pattern."""
 
 import math
 from collections.abc import Iterator
@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from gemmrepro.judge.judgement import Reason, Where, reason
-from gemmrepro.judge.survey import OTHER_AXES, TILE, Lines, Survey
-from gemmrepro.judge.thresholds import LOG_CHANCE_OF_PLACE, SOME_TILES
+from gemmrepro.judge.thresholds import LOG_CHANCE_OF_PLACE
 from gemmrepro.operation.formats import Array
 
 AXES = ("batches", "rows", "columns")
+Lines = tuple[Array, Array, Array]  # one array for each of those
+OTHER_AXES = ((1, 2), (0, 2), (0, 1))  # for each of them, the other two
+TILE = 16  # no kernel's tile has fewer rows or columns
+
 _MOST_RANGES = 256
 _FEW_RANGES = 3
 _NEARLY_ALL = 7 / 8  # gaps among so many lines are those where the fault happens to be small
@@ -109,22 +112,3 @@ def _periodic(index: Array, extent: int) -> dict[str, int] | None:
         if width / period < best and repeats >= _FEW_RANGES and is_unlikely:
             best, pattern = width / period, {"period": period, "start": first, "end": first + width}
     return pattern
-
-
-def cuts_through_tiles(marked: Array, sensitive: Array, survey: Survey) -> bool:
-    """Whether the marks keep, beyond chance, to some rows or columns of a few tiles.
-
-    A kernel may change its arithmetic from one tile to the next, as stream-K does, but not inside one.
-    """
-    marked, tiles, out = marked & sensitive, survey.tile_numbers, survey.window.out
-    touched = np.isin(tiles, tiles[marked]) & sensitive
-    if not 0 < touched.sum() <= SOME_TILES * sensitive.sum():
-        return False
-    for axis, others in ((1, (0, 2)), (2, (0, 1))):
-        hit = marked.any(others, keepdims=True)
-        # Equal values in one line may come from near-copies of one sum, so they count once.
-        marks = np.unique(np.nonzero(marked)[axis] + 1j * np.nan_to_num(out[marked])).size
-        choices = math.log(math.comb(int(touched.any(others).sum()), int(hit.sum())))
-        if choices + marks * math.log((touched & hit).sum() / touched.sum()) < LOG_CHANCE_OF_PLACE:
-            return True
-    return False
