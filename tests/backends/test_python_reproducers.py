@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from backends.torch_problems import CPU_CALLS, GPU_CALLS, skip_if_only_gpus_have
+from rows import data_of, environment
 from wide_cases import WIDE, write_case
 
 from gemmrepro.backends.torch import CALLS_SOURCE
@@ -24,14 +25,16 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def result_with(case, columns):
+    return data_of(case, lambda row: columns, [environment("host")]).result(0)
+
+
 def run_reproducer(case, tolerance, change=lambda text: text):
     """Its exit status, and the variables that it made."""
     series, point = next(case.jobs.points())
     element = {"index": [0] * len(series.problem.out_shape), "got": 0, "exact": 0, "allowed": 0}
-    limits = {"element": json.dumps(element), "tolerance": json.dumps({"atol": tolerance, "rtol": 0.01})}
-    row = limits | {"guard_bytes": 0, "permitted": True, "libraries": [], "gpu": "", "toolkit": "host"}
-    row |= {"machine": "cpu", "implementation": "it", "variant": "", "status": "ok"}
-    text = write(case, Trial(series, point, series.implementations[:1], passing=[row])).text
+    limits = {"element": json.dumps(element), "tolerance": json.dumps({"atol": tolerance, "rtol": 0.01, "misses": ""})}
+    text = write(case, Trial(series, point, series.implementations[:1], passing=[result_with(case, limits)])).text
     assert "gemmrepro" not in text
     with pytest.raises(SystemExit) as ended:
         exec(change(text), {"__name__": "__main__"})
@@ -53,15 +56,15 @@ def test_a_users_function_passes_while_it_is_right(name):
 
 @pytest.mark.parametrize("got", [-1e30, float("inf"), float("nan")])
 def test_a_wild_value_does_not_loosen_the_limit(got):
-    series, point = next(load_case(write_case("blocks")).jobs.points())
+    case = load_case(write_case("blocks"))
+    series, point = next(case.jobs.points())
     element = {"index": [0, 0], "got": got, "exact": 16, "allowed": 1e27}
     row = {
         "element": json.dumps(element),
-        "tolerance": '{"atol": 0.01, "rtol": 0}',
-        "guard_bytes": 0,
+        "tolerance": '{"atol": 0.01, "rtol": 0, "misses": ""}',
         "permitted": None,
     }
-    assert Trial(series, point, series.implementations, failing=[row]).limit().atol == 2.1
+    assert Trial(series, point, series.implementations, failing=[result_with(case, row)]).limit().atol == 2.1
 
 
 def torch_case(options, problem, device):

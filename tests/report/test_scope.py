@@ -96,7 +96,7 @@ def test_a_bug_in_another_call_does_not_make_the_ticket_red_and_is_what_the_repr
     part = section(data_of(case, harmless_with_a_bug_elsewhere))
     text, file = page([part]), part.reproduction.file
     assert 'class="card harmless"' in text and '<span class="wrong">but another call has a bug.</span>' in text
-    assert re.search(r"At (\d+) x", say("verdict.summary", part.findings))[1] == str(file.shown.shape.m) == "1"
+    assert re.search(r"At (\d+) x", say("verdict.summary", part.findings))[1] == str(file.shown.axes["m"]) == "1"
     assert (file.shown.sign, file.shown.subjects, file.shown.likeness) == ("wrong", ("ours",), "same")
     lines = " ".join(line.removeprefix("// ") for line in file.text.splitlines()[:12])
     fails, passes = (re.search(rf"It {verb} on .*? under (.*?\))\.", lines)[1] for verb in ("fails", "passes"))

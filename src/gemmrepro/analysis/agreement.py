@@ -2,9 +2,9 @@
 
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.environments import Environment, grouped
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 
-Member = tuple[Environment, Result]
+Member = tuple[Environment, ResultRow]
 
 
 def agreement(data: CaseResults, point: str) -> list[dict[str, list[Environment]]]:

@@ -1,7 +1,7 @@
 """One case's two Parquet tables as pandas frames, from which every finding is computed."""
 
 import json
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,20 +10,19 @@ import pandas as pd
 import pyarrow as pa
 
 from gemmrepro.analysis.checks import METRICS, STATUSES, Check, Subjects, check_subjects, jobs_that_ran, status_ranks
-from gemmrepro.analysis.environments import Environment, environments, grouped
+from gemmrepro.analysis.environments import Environment, environments, grouped, libraries_of
 from gemmrepro.analysis.points import Points, points_named
 from gemmrepro.analysis.ranking import rank_as_examples
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow, judgement_of, kernel_names
 from gemmrepro.backends import Backend
 from gemmrepro.backends.builtin import Model
 from gemmrepro.cases.case import Case
 from gemmrepro.cases.symptom import Observation
 from gemmrepro.judge.passing import decide
-from gemmrepro.operation.problem import Problem
 from gemmrepro.results.runs import MODELLED, NO_TOOLKIT
 from gemmrepro.results.schema import COMPARISONS, RESULTS, Row, table
 from gemmrepro.runner.failures import NO_CRASH
-from gemmrepro.runner.jobs import Series
+from gemmrepro.runner.jobs import Point, Series
 
 MODELS = -1  # the `environment` of the case's models, which ran in none
 
@@ -38,7 +37,7 @@ class CaseResults:
     def __init__(self, case: Case, results: pa.Table, comparisons: pa.Table) -> None:
         self.case, self.symptom = case, case.symptom
         self._table = results
-        self._results: dict[int, Result] = {}
+        self._results: dict[int, ResultRow] = {}
         self._checks: dict[Subjects, pd.DataFrame] = {}
         self.results = _with_faults(_without_padding(_frame(results)))
         self.comparisons = _frame(comparisons)
@@ -73,30 +72,11 @@ class CaseResults:
         """Those in which any of these results or checks lie, in their usual order."""
         return [self.environments[index] for index in sorted(rows["environment"].unique())]
 
-    def row(self, position: int) -> Row:
-        """A row of the results as it is stored."""
-        (row,) = self._table.slice(position, 1).to_pylist()
-        return dict(row)
-
-    def result(self, position: Any) -> Result:
+    def result(self, position: Any) -> ResultRow:
         position = int(position)
         if position not in self._results:
-            row = self.row(position) | {"position": position}
-            row |= {flag: bool(self.results[flag].iloc[position]) for flag in ("wrong", "crashed")}
-            backend = self.backend(row["variant"], row["base"], row["control"], row["machine"])
-            known_cause = backend.known_cause(row["narrow"] or []) if row["permitted"] is False else ""
-            row |= {"code": backend.library(), "label": backend.label, "known_cause": known_cause}
-            if row["padding"] is not None:
-                row["mean_error"] = float(self.results["mean_error"].iloc[position])
-            self._results[position] = Result.of(row)
+            self._results[position] = self._read_result(position)
         return self._results[position]
-
-    def problem_of(self, result: Result) -> Problem:
-        series = self.series(result.variant)
-        point = next(point for point in series.points if point.name == result.point)
-        return series.problem_at(
-            point, next(job for job in series.implementations if job.name == result.implementation)
-        )
 
     def first_repeats_at(self, point: str) -> pd.DataFrame:
         """In the order of the case's implementations, and then of the environments."""
@@ -161,17 +141,17 @@ class CaseResults:
             reported=dict[str, float](reported.items()),
         )
 
-    def check_of_wrong(self, result: Result) -> Check:
+    def check_of_wrong(self, result: ResultRow) -> Check:
         """A wrong result by itself, where the ticket does not speak of it."""
-        environment = self.environment(self.results["environment"].iloc[result.position])
-        jobs = self.within(environment, self.jobs)
+        assert result.judgement
+        jobs = self.within(result.environment, self.jobs)
         job = jobs[(jobs["implementation"] == result.implementation) & (jobs["point"] == result.point)].iloc[0]
-        figures = {"max_diff": result.max_error, "mean_diff": result.mean_error}
+        errors = result.judgement.errors
         return Check(
-            environment=environment,
+            environment=result.environment,
             subjects=(result.implementation,),
             sides=(result,),
-            figures={metric: value for metric, value in figures.items() if value is not None},
+            figures={"max_diff": errors.max_abs, "mean_diff": errors.mean_abs},
             shows=True,
             identical=False,
             faulty_repeats=job["wrong"],
@@ -199,6 +179,32 @@ class CaseResults:
     @cached_property
     def jobs(self) -> pd.DataFrame:
         return jobs_that_ran(self.results)
+
+    @cached_property
+    def points(self) -> dict[str, tuple[Series, Point]]:
+        return {point.name: (series, point) for series, point in self.case.jobs.points()}
+
+    def _read_result(self, position: int) -> ResultRow:
+        (row,) = self._table.slice(position, 1).to_pylist()
+        row["mean_error"] = float(self.results["mean_error"].iloc[position])  # which leaves out any padding
+        series, point = self.points[row["point"]]
+        job = next((job for job in series.implementations if job.name == row["implementation"]), None)
+        backend = self.backend(row["variant"], row["base"], row["control"], row["machine"])
+        worked_out = {
+            "position": position,
+            "environment": self.environment(self.results["environment"].iloc[position]),
+            "axes": point.axes,
+            "call": series.problem_at(point, job),
+            "code": backend.library(),
+            "label": backend.label,
+            "known_cause": backend.known_cause(row["narrow"] or []) if row["permitted"] is False else "",
+            "judgement": judgement_of(row),
+            "crashed": bool(self.results["crashed"].iloc[position]),
+            "libraries": libraries_of([row]),
+            "kernels": kernel_names(row),
+        }
+        known = row | worked_out
+        return ResultRow(**{field.name: known[field.name] for field in fields(ResultRow)})
 
     def _against_ticket(self, subjects: Subjects, indices: list[int], forced: bool) -> pd.DataFrame:
         """The checks of `subjects`, each matched with the first of those observations that covers it."""

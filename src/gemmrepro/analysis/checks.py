@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from gemmrepro.analysis.environments import Environment
-from gemmrepro.analysis.result import Result, Shape
+from gemmrepro.analysis.result import ResultRow
 from gemmrepro.cases.symptom import Observation, Symptom
+from gemmrepro.runner.jobs import Axes
 
 Subjects = tuple[str, ...]
 Status = Literal["reproduced", "reproduced-nearby", "reproduced-forced", "inconclusive", "not-reproduced", "not-run"]
@@ -39,7 +40,7 @@ _SIDE_COLUMNS = [
 class Check:
     environment: Environment
     subjects: Subjects
-    sides: tuple[Result, ...]  # of each subject, the first repeat that is at fault, or else the first repeat
+    sides: tuple[ResultRow, ...]  # of each subject, the first repeat that is at fault, or else the first repeat
     figures: dict[str, float]  # by metric: between the pair, or against the exact product
     shows: bool | None  # None if the results do not decide
     identical: bool  # the pair has the same bits
@@ -59,11 +60,11 @@ class Check:
         return self.sides[0].variant
 
     @property
-    def shape(self) -> Shape:
-        return self.sides[0].shape
+    def axes(self) -> Axes:
+        return self.sides[0].axes
 
     @property
-    def suspect(self) -> Result:
+    def suspect(self) -> ResultRow:
         """The side with the most to answer for."""
         return max(self.sides, key=lambda side: side.gravity)
 
@@ -74,7 +75,12 @@ class Check:
     @property
     def all_healthy(self) -> bool:
         """Whether every side has a verdict, and none is wrong."""
-        return all(side.passes for side in self.sides)
+        return all(side.decision == "pass" for side in self.sides)
+
+    @property
+    def non_finite(self) -> int:
+        """How many elements are NaN or infinite, on the side that has the most."""
+        return max((side.judgement.errors.non_finite for side in self.sides if side.judgement), default=0)
 
     @property
     def is_intermittent(self) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from gemmrepro import atomic
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 from gemmrepro.cases.case import Case
 from gemmrepro.judge.exact import quick_exact
 from gemmrepro.operation.complex import as_real, is_complex
@@ -36,13 +36,13 @@ class ErrorMap:
     errors: list[list[float]]  # infinite where a NaN or an infinity is out of place
 
 
-def error_map(case: Case, result: Result, results: Path, recorded: Path | None = None) -> ErrorMap | None:
+def error_map(case: Case, result: ResultRow, results: Path, recorded: Path | None = None) -> ErrorMap | None:
     """Of a result of the runs in those folders. None if its output was not kept."""
     store = store_of(results, recorded)
     if not result.output_sha256 or not store.has(result.output_sha256):
         return None
     root = recorded if recorded and result.recorded else results
-    stored = StoredRun(Run.read(run_path(root, result.machine, result.toolkit, case.name)))
+    stored = StoredRun(Run.read(run_path(root, result.environment.machine, result.environment.toolkit, case.name)))
     series, point = next((series, point) for series, point in case.jobs.points() if point.name == result.point)
     job = next(job for job in series.implementations if job.name == result.implementation)
     output = next(out for _, out in stored.results(series, point, job) if out and out.sha256 == result.output_sha256)
@@ -91,7 +91,7 @@ def _errors(piece: Product) -> Array:
         return np.where(finite, np.abs(got - exact), np.where(differ(got, rounded), np.inf, 0))
 
 
-def cached_error_map(case: Case, results: Path, recorded: Path | None, result: Result) -> ErrorMap | None:
+def cached_error_map(case: Case, results: Path, recorded: Path | None, result: ResultRow) -> ErrorMap | None:
     """A map costs a whole exact product, so `results` keeps it by the hashes of the inputs and the output."""
     if not result.output_sha256:
         return None

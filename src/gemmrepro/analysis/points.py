@@ -1,12 +1,11 @@
 """Some of a sweep's points, summed up along the axis that the sweep varies."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 
-from gemmrepro.analysis.result import Shape
-from gemmrepro.runner.jobs import Series
+from gemmrepro.runner.jobs import Axes, Series
 
 Value = int | str  # a size, or a sparsity
 
@@ -19,7 +18,7 @@ class Points:
     variant: str
     names: frozenset[str]
     total: int  # how many points the whole sweep has
-    first: Shape
+    first: Axes = field(compare=False)
     axis: str  # empty if the sweep varies no axis, or several
     values: tuple[Value, ...]  # along that axis, in order
 
@@ -47,7 +46,7 @@ def points_named(series: Series, names: Iterable[str]) -> Points:
     axis = swept[0] if len(swept) == 1 else ""
     values = [point.axes[axis] for point in chosen] if axis else []
     values.sort(key=lambda value: (isinstance(value, str), value))
-    return Points(series.variant, wanted, len(series.points), Shape(**chosen[0].axes), axis, tuple(values))
+    return Points(series.variant, wanted, len(series.points), chosen[0].axes, axis, tuple(values))
 
 
 def _run_key(numbered: tuple[int, Value]) -> Value:

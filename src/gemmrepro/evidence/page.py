@@ -5,16 +5,16 @@ from collections.abc import Callable
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.error_map import ErrorMap
 from gemmrepro.analysis.findings import Findings
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 from gemmrepro.evidence.reproducer.source import reproducer
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
 from gemmrepro.report.reproduction import Reproducer, Reproduction, WholeCase
-from gemmrepro.report.section import Section, section
+from gemmrepro.report.section import CaseSection, section
 
 
 def section_of(
-    data: CaseResults, findings: Findings, whole_case: WholeCase, map_of: Callable[[Result], ErrorMap | None]
-) -> Section:
+    data: CaseResults, findings: Findings, whole_case: WholeCase, map_of: Callable[[ResultRow], ErrorMap | None]
+) -> CaseSection:
     try:
         reproduction = Reproduction(whole_case, _saved_file(data, findings))
     except CannotReproduce as obstacle:

@@ -9,14 +9,14 @@ from gemmrepro.analysis.environments import Environment, grouped, merged
 from gemmrepro.analysis.findings import Findings
 from gemmrepro.analysis.findings.faults import Fault
 from gemmrepro.analysis.findings.outcomes import Outcome
-from gemmrepro.analysis.findings.steps import Step
+from gemmrepro.analysis.findings.steps import VersionStep
 
 
 @dataclass(frozen=True)
 class Cell:
     environment: Environment
     outcome: Outcome | None  # None if the case has no run there
-    step: Step | None
+    step: VersionStep | None
     has_new_outcome: bool  # another verdict, or other shapes, than at the start of that step
     faults_gone: list[Fault]  # of other calls than the ticket's, since then
 
@@ -24,13 +24,13 @@ class Cell:
 @dataclass(frozen=True)
 class Column:
     environment: Environment
-    usual_step: Step | None  # one that starts where most of the column's steps do
+    usual_step: VersionStep | None  # one that starts where most of the column's steps do
     outputs: int  # of all its steps
     changed: int
 
 
 @dataclass(frozen=True)
-class Comparison:
+class OpeningTable:
     environments: list[Environment]
     columns: list[Column]
     rows: list[tuple[Findings, list[Cell]]]
@@ -48,7 +48,7 @@ class Comparison:
         return Counter("other-bug" if found.answer.other_bug else found.answer.kind for found, _ in self.rows)
 
     @property
-    def totals(self) -> list[Step]:
+    def totals(self) -> list[VersionStep]:
         """Each step summed over the cases that took it, named as in the whole report."""
         named = {each: each for each in self.environments}
         steps = [step for found, _ in self.rows for step in found.steps]
@@ -67,14 +67,14 @@ class Comparison:
         return sorted(totals, key=lambda step: self.environments.index(step.after))
 
 
-def comparison(cases: Sequence[Findings]) -> Comparison:
+def comparison(cases: Sequence[Findings]) -> OpeningTable:
     """Bugs come first."""
     in_order = sorted(cases, key=lambda found: found.answer.order)
     environments = merged(each for found in in_order for each in found.environments)
     shown = _shown(environments)
     rows = [(found, [_cell(found, environment, environments) for environment in shown]) for found in in_order]
     columns = [_column(each, [cells[index] for _, cells in rows]) for index, each in enumerate(shown)]
-    return Comparison(environments, columns, rows)
+    return OpeningTable(environments, columns, rows)
 
 
 def _shown(environments: list[Environment]) -> list[Environment]:

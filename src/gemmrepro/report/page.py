@@ -6,13 +6,13 @@ from markupsafe import Markup
 
 from gemmrepro.report.comparison import comparison
 from gemmrepro.report.layout import render
-from gemmrepro.report.section import Section
+from gemmrepro.report.section import CaseSection
 
 # Characters of cases' sections. Past it, a case has only its answers, which keeps the page under 5 MB.
 DETAIL_BUDGET = 3_000_000
 
 
-def page(sections: Sequence[Section]) -> str:
+def page(sections: Sequence[CaseSection]) -> str:
     bodies, room = [], DETAIL_BUDGET
     for part in sorted(sections, key=lambda each: each.findings.answer.order):
         bodies.append(Markup(render("case.html", part=part, found=part.findings, is_brief=room <= 0)))

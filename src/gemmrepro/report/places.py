@@ -13,19 +13,19 @@ class Software(NamedTuple):
     has_every_driver: bool
 
 
-class Place(NamedTuple):
+class MachineGroup(NamedTuple):
     machines: list[str]
     toolkits: list[Software]
 
 
-def by_machine(some: list[Environment], among: list[Environment]) -> list[Place]:
+def by_machine(some: list[Environment], among: list[Environment]) -> list[MachineGroup]:
     """Machines that ran the same toolkits and drivers are named together."""
     machines = {place: _toolkits(own, among) for place, own in grouped(some, lambda each: each.place).items()}
 
     def key(place: str) -> tuple[object, ...]:
         return bool(place), *((each.version, bool(each.gpu), drivers) for each, drivers, _ in machines[place])
 
-    return [Place(places, machines[places[0]]) for places in grouped(machines, key).values()]
+    return [MachineGroup(places, machines[places[0]]) for places in grouped(machines, key).values()]
 
 
 def _toolkits(on_one_machine: list[Environment], among: list[Environment]) -> list[Software]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from gemmrepro.analysis.checks import Subjects
-from gemmrepro.analysis.result import Shape
+from gemmrepro.runner.jobs import Axes
 from gemmrepro.toolkits.config import HOST
 
 
@@ -17,7 +17,7 @@ class Shown:
 
     sign: Literal["wrong", "crash", "difference"]
     subjects: Subjects
-    shape: Shape
+    axes: Axes
     variant: str
     is_harmless: bool = False  # it is a difference between two outputs that are both right
     # Whether that is the example which the card opens with. `same-bits` is other calls that gave the very same outputs.

@@ -9,37 +9,37 @@ from gemmrepro.analysis.checks import Check
 from gemmrepro.analysis.environments import Environment
 from gemmrepro.analysis.error_map import ErrorMap
 from gemmrepro.analysis.findings import Findings
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 from gemmrepro.report.plots.errors import ErrorFigure, error_figure
 from gemmrepro.report.plots.sweeps import SweepFigure, sweep_figures
 from gemmrepro.report.reproduction import Reproduction
 
 
 @dataclass(frozen=True)
-class Detail:
+class ExampleDetails:
     """Every implementation at the point of one example."""
 
     check: Check
-    results: list[Result]  # in that check's environment
+    results: list[ResultRow]  # in that check's environment
     agreement: list[dict[str, list[Environment]]]
 
 
 @dataclass(frozen=True)
-class Section:
+class CaseSection:
     findings: Findings
     reproduction: Reproduction
-    details: list[Detail]
+    details: list[ExampleDetails]
     errors: ErrorFigure | None
     sweeps: list[SweepFigure]
 
 
 def section(
-    data: CaseResults, findings: Findings, reproduction: Reproduction, map_of: Callable[[Result], ErrorMap | None]
-) -> Section:
+    data: CaseResults, findings: Findings, reproduction: Reproduction, map_of: Callable[[ResultRow], ErrorMap | None]
+) -> CaseSection:
     """`map_of` is asked only about a wrong output, since the map of a healthy one shows nothing but noise."""
     details = [_detail(data, check) for check in findings.checks]
     result = findings.key_result
-    return Section(
+    return CaseSection(
         findings=findings,
         reproduction=reproduction,
         details=details,
@@ -48,8 +48,8 @@ def section(
     )
 
 
-def _detail(data: CaseResults, check: Check) -> Detail:
+def _detail(data: CaseResults, check: Check) -> ExampleDetails:
     first_repeats = map(data.result, data.within(check.environment, data.first_repeats_at(check.point)).index)
     sides = {side.implementation: side for side in check.sides}  # one may be a later repeat, which is at fault
     results = [sides.get(result.implementation, result) for result in first_repeats]
-    return Detail(check, results, agreement(data, check.point))
+    return ExampleDetails(check, results, agreement(data, check.point))

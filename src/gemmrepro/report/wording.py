@@ -12,8 +12,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gemmrepro.analysis import environments
+from gemmrepro.analysis.findings.along_k import replay_hides_split
 from gemmrepro.analysis.findings.ticket import digits_of, fits, is_as_reported
 from gemmrepro.analysis.points import MOST_LISTED
+from gemmrepro.judge.product_operation import PRODUCT
 from gemmrepro.report.numbers import counted, element_value, number
 from gemmrepro.report.places import by_machine
 
@@ -74,6 +76,11 @@ def _jinja() -> Environment:
         "number": number,
         "thousands": "{:,}".format,
     }
-    jinja.globals |= {"LIBRARY_NAMES": environments.LIBRARY_NAMES, "MOST_LISTED": MOST_LISTED}
-    jinja.globals |= {"digits_of": digits_of, "fits": fits, "is_as_reported": is_as_reported}
+    jinja.globals |= {"LIBRARY_NAMES": environments.LIBRARY_NAMES, "MOST_LISTED": MOST_LISTED, "AXES": PRODUCT.axes}
+    jinja.globals |= {
+        "replay_hides_split": replay_hides_split,
+        "digits_of": digits_of,
+        "fits": fits,
+        "is_as_reported": is_as_reported,
+    }
     return jinja

@@ -8,17 +8,17 @@ from gemmrepro.analysis.environments import Environment, grouped
 from gemmrepro.analysis.findings.advice import Advice, advice
 from gemmrepro.analysis.findings.answer import Answer, answer
 from gemmrepro.analysis.findings.bugs import Bug, bug
-from gemmrepro.analysis.findings.calls import Call, calls
+from gemmrepro.analysis.findings.calls import DescribedCall, calls
 from gemmrepro.analysis.findings.causes import Explanation, OtherVariant, Padding, explanations, other_variants, padding
-from gemmrepro.analysis.findings.controls import Trial, trials
+from gemmrepro.analysis.findings.controls import ControlTrial, trials
 from gemmrepro.analysis.findings.examples import Example, examples, forced_example
 from gemmrepro.analysis.findings.faults import Fault, faults
-from gemmrepro.analysis.findings.outcomes import Gap, Outcome, gaps, outcomes
-from gemmrepro.analysis.findings.steps import Step, steps
+from gemmrepro.analysis.findings.outcomes import Absence, Outcome, gaps, outcomes
+from gemmrepro.analysis.findings.steps import VersionStep, steps
 from gemmrepro.analysis.findings.sweeps import Spread, SweepRule, spreads, sweep_rules
 from gemmrepro.analysis.findings.ticket import Candidate, TicketFigure, candidates, ticket_figures
 from gemmrepro.analysis.findings.versions import History, histories
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 from gemmrepro.cases.case import Case
 
 
@@ -31,16 +31,16 @@ class Findings:
     examples: list[Example]  # one for each variant that the ticket speaks of, the most important first
     forced: Example | None  # the forced pair, if that shows the symptom and is none of the examples
     explanations: list[Explanation]
-    calls: list[Call]
+    calls: list[DescribedCall]
     spreads: list[Spread]
     rules: list[SweepRule]
     histories: list[History]
-    steps: list[Step]
+    steps: list[VersionStep]
     advice: list[Advice]
     outcomes: list[Outcome]  # one for each environment
-    gaps: list[Gap]
+    gaps: list[Absence]
     faults: list[Fault]
-    trials: list[Trial]
+    trials: list[ControlTrial]
     other_variants: list[OtherVariant]
     padding: Padding | None
     ticket_figures: list[TicketFigure]
@@ -55,7 +55,7 @@ class Findings:
         return [example.check for example in self.examples]
 
     @property
-    def lead(self) -> tuple[Result, ...]:
+    def lead(self) -> tuple[ResultRow, ...]:
         """The example that a card opens with and a reproducer shows: one wrong output, or else the ticket's calls."""
         answer = self.answer
         if self.bug:
@@ -63,7 +63,7 @@ class Findings:
         return answer.check.sides if answer.check and answer.kind != "not-run" else ()
 
     @property
-    def key_result(self) -> Result | None:
+    def key_result(self) -> ResultRow | None:
         """The measured result that says the most: a wrong one, if there is any."""
         results = [*self.answer.wrong_results, *(check.suspect for check in self.checks[:1])]
         return next((result for result in results if result.origin == "measured"), None)
@@ -74,12 +74,13 @@ class Findings:
 
         def key(fault: Fault) -> tuple[object, ...]:
             example = fault.example
-            return fault.kind, example.implementation, example.point, example.cause, example.reason
+            cause = example.judgement.cause if example.judgement else ""
+            return fault.kind, example.implementation, example.point, cause, example.reason
 
         return list(grouped(self.faults, key).values())
 
     @property
-    def described(self) -> list[Result]:
+    def described(self) -> list[ResultRow]:
         """One result of each implementation that the verdict and its examples speak of."""
         checks = [*filter(None, [self.answer.check]), *self.checks]
         results = [side for check in checks if check.status != "not-run" for side in check.sides]

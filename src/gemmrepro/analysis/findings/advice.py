@@ -3,19 +3,21 @@
 from dataclasses import dataclass
 
 from gemmrepro.analysis.checks import Check
-from gemmrepro.analysis.findings.controls import EFFECTS, Trial
-from gemmrepro.analysis.result import Tolerance
+from gemmrepro.analysis.findings.controls import EFFECTS, ControlTrial
+from gemmrepro.judge.judgement import Tolerance
 
 
 @dataclass(frozen=True)
 class Advice:
     check: Check
-    best: Trial | None  # of the controls that were tried on that check's sweep
-    limits: list[Trial]  # the same control, where it did something else, or cured other subjects in other environments
+    best: ControlTrial | None  # of the controls that were tried on that check's sweep
+    limits: list[
+        ControlTrial
+    ]  # the same control, where it did something else or cured other subjects elsewhere
     tolerance: Tolerance | None
 
     @property
-    def workaround(self) -> Trial | None:
+    def workaround(self) -> ControlTrial | None:
         return self.best if self.best and self.best.effect == "removes" else None
 
     @property
@@ -24,7 +26,7 @@ class Advice:
         return not any(limit.subjects == self.check.subjects for limit in self.limits)
 
 
-def advice(examples: list[Check], trials: list[Trial]) -> list[Advice]:
+def advice(examples: list[Check], trials: list[ControlTrial]) -> list[Advice]:
     found = []
     for check in (check for check in examples if check.shows):
         tried = [trial for trial in trials if trial.is_of(check)]
@@ -34,7 +36,7 @@ def advice(examples: list[Check], trials: list[Trial]) -> list[Advice]:
     return found
 
 
-def _says_more(trial: Trial, best: Trial) -> bool:
+def _says_more(trial: ControlTrial, best: ControlTrial) -> bool:
     ours, theirs = ((each.control, each.variant, each.forced, len(each.subjects)) for each in (trial, best))
     if ours != theirs:
         return False
@@ -44,7 +46,7 @@ def _says_more(trial: Trial, best: Trial) -> bool:
 
 def _tolerance(check: Check) -> Tolerance | None:
     """It is derived for full precision, so it is offered only where every side keeps that."""
-    tolerances = [side.tolerance for side in check.sides if side.tolerance]
+    tolerances = [side.judgement.tolerance for side in check.sides if side.judgement and side.judgement.tolerance]
     if not tolerances or any(side.verdict != "rounding" for side in check.sides):
         return None
     widest = max(tolerances, key=lambda each: each.atol)

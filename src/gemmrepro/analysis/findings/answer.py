@@ -8,7 +8,7 @@ import pandas as pd
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.checks import Check, of_tickets_call
 from gemmrepro.analysis.findings.faults import Fault
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 
 # `unpromised` is reduced precision that nothing allows or forbids. `not-seen` is a symptom that did not show.
 Kind = Literal["bug", "undecided", "unpromised", "harmless", "not-seen", "not-run"]
@@ -19,7 +19,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)  # the gravest first
 class Answer:
     kind: Kind
     check: Check | None  # what it rests on
-    culprits: list[Result]  # the sides of that check which make it a bug
+    culprits: list[ResultRow]  # the sides of that check which make it a bug
     other_bug: Fault | None  # a wrong output at some other call, if the ticket's own symptom is no bug
     other_check: Check | None  # that call's example
 
@@ -28,7 +28,7 @@ class Answer:
         return self.kind == "bug" or self.other_bug is not None
 
     @property
-    def wrong_results(self) -> list[Result]:
+    def wrong_results(self) -> list[ResultRow]:
         """Those that make it a bug, the gravest first."""
         results = [self.other_bug.example] if self.other_bug else self.culprits
         return sorted(results, key=lambda result: result.gravity, reverse=True)
@@ -69,7 +69,7 @@ def kind_of(data: CaseResults, check: Check) -> Kind:
     return "harmless" if check.shows else "not-seen"
 
 
-def culprits(data: CaseResults, check: Check) -> list[Result]:
+def culprits(data: CaseResults, check: Check) -> list[ResultRow]:
     """A failed job may be the fault of the machine or of the case. So it counts only if the ticket reports a crash."""
     crash_counts = data.symptom.crash and len(check.sides) == 1
     measured = (side for side in check.sides if side.origin == "measured")

@@ -1,31 +1,18 @@
 """The implementation that has the bug: which terms it loses, where it gives NaN, and where it is right."""
 
-import json
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import pandas as pd
 
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.environments import Environment, grouped
+from gemmrepro.analysis.findings.along_k import Loss, loss
 from gemmrepro.analysis.findings.releases import Release, release_of
 from gemmrepro.analysis.points import Points
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 
-_FEWEST_SIZES = 3  # values of K, below which a formula would fit by chance
 _COLUMNS = ["environment", "point", "variant", "k", "split_k", "wrong", "undecided", "crashed", "reasons", "non_finite"]
-_TILES = (8, 16, 32, 64, 128, 256, 512, 1024)
-
-
-@dataclass(frozen=True)
-class Loss:
-    """Each of these wrong outputs lacks K mod `divisor` terms."""
-
-    divisor: int | Literal["splits"]
-    outputs: int  # whose missing terms the judge counted
-    wrong_outputs: int
-    is_at_the_end: bool  # some outputs show which terms they lack, and in all of those they are the last
 
 
 @dataclass(frozen=True)
@@ -49,57 +36,33 @@ class CleanRun:
 
 @dataclass(frozen=True)
 class Bug:
-    example: Result
+    example: ResultRow
     loss: Loss | None
     not_finite: NotFinite | None
     clean_runs: list[CleanRun]  # those of the most points first
 
 
-def bug(data: CaseResults, example: Result) -> Bug:
+def bug(data: CaseResults, example: ResultRow) -> Bug:
     is_its_own = (data.results["implementation"] == example.implementation) & (data.results["origin"] == "measured")
     rows = data.results.loc[is_its_own, _COLUMNS]
     wrong = rows[rows["wrong"]]
-    return Bug(example, _loss(wrong), _not_finite(data, example, wrong), _clean_runs(data, example, rows))
+    return Bug(example, loss(wrong), _not_finite(data, example, wrong), _clean_runs(data, example, rows))
 
 
-def _loss(wrong: pd.DataFrame) -> Loss | None:
-    missing = pd.DataFrame(map(_missing_terms, wrong["reasons"].fillna("[]")), wrong.index, ["count", "last"])
-    counted = wrong.join(missing.astype(float)).dropna(subset="count")
-    if counted["k"].nunique() < _FEWEST_SIZES:
-        return None
-    placed = counted.dropna(subset="last")
-    is_at_the_end = len(placed) > 0 and bool((placed["last"] == placed["k"] - 1).all())
-    # Where the number of parts and a tile both fit, the split is what tells the failing calls from the others.
-    if (counted["k"] % counted["split_k"].astype(float) == counted["count"]).all():
-        return Loss("splits", len(counted), len(wrong), is_at_the_end)
-    tile = next((tile for tile in _TILES if (counted["k"] % tile == counted["count"]).all()), None)
-    return Loss(tile, len(counted), len(wrong), is_at_the_end) if tile else None
-
-
-def _missing_terms(reasons: str) -> tuple[int | None, int | None]:
-    """How many the judge found missing, and the last k of them if it could tell that and they are one range."""
-    for reason in json.loads(reasons):
-        fields = reason["fields"]
-        if reason["code"] == "equal-terms" and fields["count"] < 0:
-            return -fields["count"], None
-        if reason["code"] == "terms" and fields["factor"] == 0 and not fields["period"] and len(fields["ranges"]) == 1:
-            ((first, last),) = fields["ranges"]
-            return last - first + 1, last
-    return None, None
-
-
-def _not_finite(data: CaseResults, example: Result, wrong: pd.DataFrame) -> NotFinite | None:
+def _not_finite(data: CaseResults, example: ResultRow, wrong: pd.DataFrame) -> NotFinite | None:
     rows = wrong[(wrong["variant"] == example.variant) & (wrong["non_finite"] > 0)]
     if rows.empty:
         return None
-    own = data.results["environment"].iloc[example.position]
-    rows = rows[rows["environment"] == (own if (rows["environment"] == own).any() else rows["environment"].min())]
+    environments = data.environments_of(rows)
+    environment = example.environment if example.environment in environments else environments[0]
+    rows = data.within(environment, rows)
     worst = data.result(rows["non_finite"].idxmax())
-    elements = math.prod(data.problem_of(worst).out_shape)
-    return NotFinite(data.points_of(rows), data.environments_of(rows), worst.non_finite, elements)
+    return NotFinite(
+        data.points_of(rows), [environment], int(rows["non_finite"].max()), math.prod(worst.call.out_shape)
+    )
 
 
-def _clean_runs(data: CaseResults, example: Result, rows: pd.DataFrame) -> list[CleanRun]:
+def _clean_runs(data: CaseResults, example: ResultRow, rows: pd.DataFrame) -> list[CleanRun]:
     has_doubt = rows["wrong"] | rows["undecided"]  # a job that failed is undecided too
     sweep = rows[rows["variant"] == example.variant]
     failing = sweep["point"][sweep["wrong"] | sweep["crashed"]].unique()

@@ -4,19 +4,20 @@ from dataclasses import dataclass
 
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.findings.answer import Answer
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 from gemmrepro.backends.description import CallDescription
 from gemmrepro.operation.generators import Recipe
+from gemmrepro.operation.problem import Problem
 
 
 @dataclass(frozen=True)
-class Call:
-    result: Result
+class DescribedCall:
+    result: ResultRow
     description: CallDescription
     data: dict[str, Recipe]  # by operand
 
 
-def calls(data: CaseResults, answer: Answer) -> list[Call]:
+def calls(data: CaseResults, answer: Answer) -> list[DescribedCall]:
     """The calls that are wrong, and then the ticket's own unless they are the bug."""
     results = answer.wrong_results
     if answer.check and answer.kind not in ("bug", "not-run"):
@@ -24,6 +25,7 @@ def calls(data: CaseResults, answer: Answer) -> list[Call]:
     return [_call(data, result) for result in results]
 
 
-def _call(data: CaseResults, result: Result) -> Call:
+def _call(data: CaseResults, result: ResultRow) -> DescribedCall:
     backend = data.backend(result.variant, result.base, result.control)
-    return Call(result, backend.describe(data.problem_of(result)), data.series(result.variant).recipes)
+    assert isinstance(result.call, Problem)  # which is all that backends describe
+    return DescribedCall(result, backend.describe(result.call), data.series(result.variant).recipes)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.checks import Check
 from gemmrepro.analysis.environments import Environment
+from gemmrepro.analysis.findings.along_k import names_k, replay_hides_split
 from gemmrepro.analysis.findings.faults import Fault
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 
 _CLEARLY_MORE = 1.2  # the ratio of mean errors from which one side is called the less accurate
 
@@ -14,22 +15,22 @@ _CLEARLY_MORE = 1.2  # the ratio of mean errors from which one side is called th
 @dataclass(frozen=True)
 class Explanation:
     check: Check
-    clearer: Result | None  # the same defect on other data, which shows the k that it concerns
-    by_accuracy: tuple[Result, Result] | None  # the worse side and the better, if their errors can be compared
+    clearer: ResultRow | None  # the same defect on other data, which shows the k that it concerns
+    by_accuracy: tuple[ResultRow, ResultRow] | None  # the worse side and the better, if their errors can be compared
 
     @property
     def is_about_as_accurate(self) -> bool:
         if not self.by_accuracy:
             return False
         worse, better = self.by_accuracy
-        return (worse.mean_error or 0) <= _CLEARLY_MORE * (better.mean_error or 0)
+        return _mean_error(worse) <= _CLEARLY_MORE * _mean_error(better)
 
     @property
     def is_of_order(self) -> bool:
         """Both sides keep full precision, and replays show that they add in different ways."""
-        sides = self.check.sides
-        replayed = {side.plan for side in sides if side.plan and side.verdict == "rounding"}
-        return len(replayed) == 2 and not any(side.replay_hides_split or side.plan_shown is False for side in sides)
+        judgements = [side.judgement for side in self.check.sides if side.judgement and not replay_hides_split(side)]
+        replays = [each.replay for each in judgements if each.replay and each.verdict == "rounding"]
+        return len({replay.plan for replay in replays if replay.decisive}) == 2
 
 
 @dataclass(frozen=True)
@@ -74,18 +75,22 @@ def padding(data: CaseResults) -> Padding | None:
 def _explanation(check: Check, faults: list[Fault]) -> Explanation:
     suspect, clearer = check.suspect, None
     # Constant data shows how many terms are lost, and other data shows which.
-    if suspect.verdict == "defect" and "k" not in suspect.where:
+    if suspect.verdict == "defect" and not names_k(suspect):
         defects = [each.example for each in faults if each.kind == "defect"]
         same_code = [each for each in defects if each.implementation == suspect.implementation]
-        clearer = next((each for each in same_code if "k" in each.where), None)
+        clearer = next((each for each in same_code if names_k(each)), None)
     return Explanation(check, clearer, _by_accuracy(check))
 
 
-def _by_accuracy(check: Check) -> tuple[Result, Result] | None:
+def _by_accuracy(check: Check) -> tuple[ResultRow, ResultRow] | None:
     if len(check.sides) == 1 or not check.all_healthy:
         return None
-    better, worse = sorted(check.sides, key=lambda side: side.mean_error or 0)
+    better, worse = sorted(check.sides, key=_mean_error)
     is_padded = worse.padding is not None or better.padding is not None
     if worse.inputs_sha256 != better.inputs_sha256 and not is_padded:
         return None  # one is cropped, so the two means are of different elements
     return worse, better
+
+
+def _mean_error(result: ResultRow) -> float:
+    return result.judgement.errors.mean_abs if result.judgement else 0

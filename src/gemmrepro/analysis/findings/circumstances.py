@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gemmrepro.analysis.environments import LIBRARY_NAMES, NOT_PACKAGES, Environment, LoadedLibrary
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 
-Difference = Literal["GPU", "driver", "libraries", "container", "inputs"]
-Run = tuple[Environment, Sequence[Result]]
+Circumstance = Literal["GPU", "driver", "libraries", "container", "inputs"]
+Run = tuple[Environment, Sequence[ResultRow]]
 
 
-def differences(one: Run, other: Run) -> list[Difference]:
+def differences(one: Run, other: Run) -> list[Circumstance]:
     ours, theirs = _circumstances(*one), _circumstances(*other)
     if any(result.status != "ok" for result in (*one[1], *other[1])):  # a job that failed recorded no inputs
         del ours["inputs"]
     return [name for name in ours if ours[name] != theirs[name]]
 
 
-def _circumstances(environment: Environment, results: Sequence[Result]) -> dict[Difference, object]:
+def _circumstances(environment: Environment, results: Sequence[ResultRow]) -> dict[Circumstance, object]:
     return {
         "GPU": (environment.gpu, environment.hardware),
         "driver": (environment.driver, environment.kernel_driver),
@@ -27,7 +27,7 @@ def _circumstances(environment: Environment, results: Sequence[Result]) -> dict[
     }
 
 
-def _telling_libraries(result: Result) -> list[LoadedLibrary]:
+def _telling_libraries(result: ResultRow) -> list[LoadedLibrary]:
     """A user's own code may depend on any package. Ours does not on those that a framework imports, such as tqdm."""
     if result.code.author == "user":
         return result.libraries

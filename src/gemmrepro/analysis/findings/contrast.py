@@ -9,7 +9,7 @@ from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.checks import Check
 from gemmrepro.analysis.environments import Environment
 from gemmrepro.analysis.points import Points
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 
 Fact = Literal["kernel", "split_k", "reduction"]
 
@@ -87,7 +87,7 @@ def switches(old: Check, new: Check) -> list[Switch]:
     return found
 
 
-def _facts(result: Result) -> dict[Fact, str | int]:
+def _facts(result: ResultRow) -> dict[Fact, str | int]:
     facts: dict[Fact, str | int | None] = {
         "kernel": result.main_kernel or None,
         "split_k": result.split_k,

@@ -43,7 +43,7 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Trial:
+class ControlTrial:
     """One control on the subjects of one sweep, in the environments where it had the same effect."""
 
     control: str
@@ -66,7 +66,7 @@ class Trial:
         return (self.subjects, self.variant, self.forced) == (check.subjects, check.variant, check.forced)
 
 
-def trials(data: CaseResults, other_bug: Check | None) -> list[Trial]:
+def trials(data: CaseResults, other_bug: Check | None) -> list[ControlTrial]:
     """On the ticket's subjects, and on a wrong call that the ticket does not speak of."""
     bisected = [index for index, each in enumerate(data.environments) if each.bisected]  # those ran no control
     checks = data.checks[~data.checks["environment"].isin(bisected)]
@@ -83,11 +83,11 @@ def trials(data: CaseResults, other_bug: Check | None) -> list[Trial]:
     return found
 
 
-def _trials_on(data: CaseResults, check: Check, sweeps: pd.DataFrame) -> list[Trial]:
+def _trials_on(data: CaseResults, check: Check, sweeps: pd.DataFrame) -> list[ControlTrial]:
     return [trial for control in data.case.document.controls for trial in _trials_of(data, control, check, sweeps)]
 
 
-def _trials_of(data: CaseResults, control: str, check: Check, sweeps: pd.DataFrame) -> list[Trial]:
+def _trials_of(data: CaseResults, control: str, check: Check, sweeps: pd.DataFrame) -> list[ControlTrial]:
     changed = [name for name in check.subjects if (name, control) in data.case.backends[check.variant]]
     if not changed:
         return []
@@ -102,7 +102,7 @@ def _trials_of(data: CaseResults, control: str, check: Check, sweeps: pd.DataFra
     found = []
     for effect, indices in effects.items():
         here = ran[ran["environment"].isin(indices)]
-        trial = Trial(
+        trial = ControlTrial(
             control=control,
             settings=settings,
             subjects=check.subjects,

@@ -10,7 +10,7 @@ from gemmrepro.analysis.case_results import MODELS, CaseResults
 from gemmrepro.analysis.environments import Environment, grouped
 from gemmrepro.analysis.gate import past_outputs
 from gemmrepro.analysis.points import Points
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 
 # `forbidden` is a narrow step that the call forbade. `unsteady` is other bits on each run, with none of them wrong.
 Kind = Literal["defect", "forbidden", "failed", "inconclusive", "unsteady"]
@@ -25,10 +25,9 @@ class Fault:
     kind: Kind
     points: Points
     environments: list[Environment]
-    example_environment: Environment
     faulty_runs: int  # in each of the environments
     runs: int  # at those points, which is more than one each if the case has `repeats`
-    example: Result
+    example: ResultRow
 
     @property
     def implementation(self) -> str:
@@ -72,8 +71,7 @@ def _kinds(ran: pd.DataFrame) -> pd.Series:
 def _in_one_environment(data: CaseResults, rows: pd.DataFrame) -> Fault:
     runs = int(rows.drop_duplicates("point")["runs"].sum())
     example = data.result((rows["judged"] == "full").idxmax())
-    (environment,) = data.environments_of(rows)
-    return Fault(rows["kind"].iloc[0], data.points_of(rows), [environment], environment, len(rows), runs, example)
+    return Fault(rows["kind"].iloc[0], data.points_of(rows), [example.environment], len(rows), runs, example)
 
 
 def _merged(alike: list[Fault]) -> Fault:

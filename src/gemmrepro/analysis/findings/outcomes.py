@@ -14,7 +14,7 @@ from gemmrepro.analysis.points import Points
 
 
 @dataclass(frozen=True)
-class Gap:
+class Absence:
     """Implementations that did not run, at a point of the ticket's own or at any."""
 
     implementations: tuple[str, ...]
@@ -44,7 +44,7 @@ class Outcome:
     bug: Fault | None  # of one of the ticket's implementations, at any point
     other_faults: list[Fault]  # wrong outputs of the other implementations, and failed jobs
     lacks_tickets_call: bool  # the symptom's first subjects did not run, so any check is of others
-    gaps: list[Gap]
+    gaps: list[Absence]
     ran: set[str]  # the implementations that gave an output
 
     def differs_from(self, other: "Outcome") -> bool:
@@ -65,11 +65,11 @@ class Outcome:
         return self.bug.points if self.bug else self.points
 
 
-def outcomes(data: CaseResults, faults: list[Fault], all_gaps: list[Gap]) -> list[Outcome]:
+def outcomes(data: CaseResults, faults: list[Fault], all_gaps: list[Absence]) -> list[Outcome]:
     return [_outcome(data, environment, faults, all_gaps) for environment in data.environments]
 
 
-def gaps(data: CaseResults) -> list[Gap]:
+def gaps(data: CaseResults) -> list[Absence]:
     is_wanted = (data.results["environment"] != MODELS) & (data.results["control"] == "")
     rows = data.results.loc[is_wanted, ["environment", "variant", "point", "implementation", "status", "reason"]]
     is_absent = rows["status"].isin(["not-run", "unsupported"])
@@ -84,14 +84,14 @@ def gaps(data: CaseResults) -> list[Gap]:
     absent = data.in_order(absent.drop_duplicates(["environment", "implementation"])).fillna({"reason": ""})
 
     apart = [
-        Gap(tuple(group["implementation"]), group["reason"].iloc[0], data.environments_of(group))
+        Absence(tuple(group["implementation"]), group["reason"].iloc[0], data.environments_of(group))
         for _, group in absent.groupby(["environment", "reason"])
     ]
     alike = grouped(apart, lambda gap: (gap.implementations, gap.reason))
-    return [Gap(*key, [gap.environments[0] for gap in group]) for key, group in alike.items()]
+    return [Absence(*key, [gap.environments[0] for gap in group]) for key, group in alike.items()]
 
 
-def _outcome(data: CaseResults, environment: Environment, faults: list[Fault], all_gaps: list[Gap]) -> Outcome:
+def _outcome(data: CaseResults, environment: Environment, faults: list[Fault], all_gaps: list[Absence]) -> Outcome:
     checks = data.within(environment, data.checks)
     status = "not-run" if checks.empty else data.best(checks).status
     checks = checks[~checks["forced"]]

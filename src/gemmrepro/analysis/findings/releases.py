@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gemmrepro.analysis.environments import LIBRARY_NAMES, Environment, numbers
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 
 _PART_OF_EVERY_TOOLKIT = ("cudart", "nvcc")
 
@@ -14,7 +14,7 @@ class Release:
     libraries: list[tuple[str, str]]  # the name and version of each that matters
 
 
-def release_of(result: Result, environment: Environment) -> Release:
+def release_of(result: ResultRow, environment: Environment) -> Release:
     """A toolkit such as 12.4+cublas-12.6.3.3 was made to vary that library.
 
     Its name is then more exact than the library itself, which tells only three numbers of its version.
@@ -26,7 +26,7 @@ def release_of(result: Result, environment: Environment) -> Release:
     return Release(environment, (called or loaded)[:1])
 
 
-def age(results: tuple[Result, ...], environment: Environment) -> list[tuple[int, ...]]:
+def age(results: tuple[ResultRow, ...], environment: Environment) -> list[tuple[int, ...]]:
     """A key that sorts the oldest first. It starts with an empty tuple if nothing tells the age.
 
     The libraries that do the arithmetic weigh most. The releases in a toolkit's name come next, and tell apart two

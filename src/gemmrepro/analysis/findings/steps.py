@@ -8,12 +8,12 @@ import pandas as pd
 
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.environments import Environment, grouped, numbers
-from gemmrepro.analysis.findings.circumstances import Difference, differences
+from gemmrepro.analysis.findings.circumstances import Circumstance, differences
 
 Axis = Literal["toolkit", "driver", "GPU"]
 
 # What is meant to differ along each axis.
-_EXPECTED: dict[Axis, tuple[Difference, ...]] = {
+_EXPECTED: dict[Axis, tuple[Circumstance, ...]] = {
     "toolkit": ("libraries", "container"),
     "driver": ("driver",),
     "GPU": ("GPU",),
@@ -21,13 +21,13 @@ _EXPECTED: dict[Axis, tuple[Difference, ...]] = {
 
 
 @dataclass(frozen=True)
-class Step:
+class VersionStep:
     """Of the outputs that both environments measured, from the same inputs."""
 
     axis: Axis
     before: Environment
     after: Environment
-    also_differs: list[Difference]  # if anything does, a change cannot be put down to the axis
+    also_differs: list[Circumstance]  # if anything does, a change cannot be put down to the axis
     outputs: int
     changed: int
     changed_in: list[str]  # implementations
@@ -37,7 +37,7 @@ class Step:
     unsteady: int  # further outputs, which change from run to run anyway and are not counted
 
 
-def steps(data: CaseResults) -> list[Step]:
+def steps(data: CaseResults) -> list[VersionStep]:
     """Each environment against its nearest forerunner on each axis. Those of `bisect` ran too little to count."""
     outputs = _outputs(data)
     found = []
@@ -78,7 +78,7 @@ def _outputs(data: CaseResults) -> dict[Environment, pd.DataFrame]:
 
 def _step(
     data: CaseResults, axis: Axis, before: Environment, after: Environment, outputs: dict[Environment, pd.DataFrame]
-) -> Step | None:
+) -> VersionStep | None:
     both = outputs[before].merge(outputs[after], on="job", suffixes=("", "_after"))
     both = both[both["inputs"] == both["inputs_after"]]
     if axis != "toolkit":  # a call on the CPU meets no driver and no GPU
@@ -90,7 +90,7 @@ def _step(
     old, new = ([data.result(each) for each in samples[column]] for column in ("position", "position_after"))
     steady = both[both["is_steady"] & both["is_steady_after"]]
     changed = steady[steady["bits"] != steady["bits_after"]]
-    return Step(
+    return VersionStep(
         axis=axis,
         before=before,
         after=after,

@@ -1,16 +1,15 @@
-"""Under which versions does it show? Toolkits, and drivers, are compared on one machine at the points that both ran."""
+"""Under which toolkits and drivers, and on which machines, does it show? Each two are compared where both ran."""
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import pandas as pd
 
 from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.analysis.checks import Check, Subjects
 from gemmrepro.analysis.environments import Environment, grouped, numbers
-from gemmrepro.analysis.findings.circumstances import Difference, differences
+from gemmrepro.analysis.findings.circumstances import Circumstance, differences
 from gemmrepro.analysis.findings.contrast import Switch, Track, contrast, same_bits, switches, tracks
-from gemmrepro.analysis.findings.machines import MachineContrast, across_machines
 from gemmrepro.analysis.findings.releases import Release, age, release_of
 from gemmrepro.analysis.points import Points
 
@@ -25,11 +24,28 @@ class Boundary:
     ends: bool  # the good one is the newer
     switches: list[Switch]  # from the older to the newer, at that check's point
     points: Points  # at which the two were compared
-    also_differs: list[Difference]  # beside the driver, if they are two drivers
+    also_differs: list[Circumstance]  # beside the driver, if they are two drivers
 
     @property
     def is_of_drivers(self) -> bool:
         return self.good.environment.software == self.bad.environment.software
+
+
+@dataclass(frozen=True)
+class MachineContrast:
+    """One machine shows the symptom, and the other does not."""
+
+    good: Check
+    bad: Check  # at the same point
+    differences: list[Circumstance]
+    switches: list[Switch]
+
+    @property
+    def cause(self) -> Circumstance | None:
+        knows_libraries = any(side.libraries for side in self.bad.sides)
+        if self.differences in (["GPU"], ["driver"]) and knows_libraries and not self.bad.is_intermittent:
+            return self.differences[0]
+        return None
 
 
 @dataclass(frozen=True)
@@ -89,7 +105,7 @@ def _history(data: CaseResults, checks: pd.DataFrame) -> History:
         showing=data.environments_of(checks[checks["shows"]]),
         chains=[chain for chain in chains if chain],
         steady=[name for name in first.subjects if name in steady],
-        machine_contrast=across_machines(data, everywhere),
+        machine_contrast=_across_machines(data, everywhere),
     )
 
 
@@ -113,7 +129,7 @@ def _boundary(data: CaseResults, old: Track, new: Track) -> Boundary | None:
         return None
     good, bad, points = found
     ends, side = good.environment == new.environment, bad.sides.index(bad.suspect)
-    also_differs: list[Difference] = []
+    also_differs: list[Circumstance] = []
     if old.environment.software == new.environment.software:
         releases = [Release(each.environment, [("driver", each.environment.driver)]) for each in (good, bad)]
         different = differences((good.environment, good.sides), (bad.environment, bad.sides))
@@ -126,3 +142,16 @@ def _boundary(data: CaseResults, old: Track, new: Track) -> Boundary | None:
 
 def _age(track: Track) -> list[tuple[int, ...]]:
     return age(track.first.sides, track.environment)
+
+
+def _across_machines(data: CaseResults, tracks: list[Track]) -> MachineContrast | None:
+    """Of two machines under one toolkit, the contrast in which the least else differs."""
+    by_toolkit = grouped((track for track in tracks if track.environment.gpu), lambda track: track.environment.toolkit)
+    pairs = [pair for group in by_toolkit.values() for pair in combinations(group, 2)]
+    contrasts = [_machine_contrast(*found[:2]) for pair in pairs if (found := contrast(data, *pair))]
+    return min(contrasts, key=lambda each: len(each.differences), default=None)
+
+
+def _machine_contrast(good: Check, bad: Check) -> MachineContrast:
+    different = differences((good.environment, good.sides), (bad.environment, bad.sides))
+    return MachineContrast(good, bad, different, switches(good, bad))

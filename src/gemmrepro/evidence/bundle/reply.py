@@ -4,7 +4,8 @@ import re
 
 from gemmrepro.analysis.findings import Findings
 from gemmrepro.analysis.findings.outcomes import Outcome
-from gemmrepro.analysis.result import Element, element_of
+from gemmrepro.analysis.result import ComplexPart, complex_part, judgement_of
+from gemmrepro.judge.judgement import Element
 from gemmrepro.report.layout import render
 from gemmrepro.report.markdown import markdown
 from gemmrepro.report.reproduction import Reproducer
@@ -22,8 +23,9 @@ _PARTS = {"": "", "unknown": "one part of ", "real": "the real part of ", "imagi
 
 def reply(findings: Findings, reproducer: Reproducer | str, withheld: bool) -> str:
     result, element = findings.key_result, ""
-    if result and result.element:
-        element = _element(result.point, result.gpu, result.toolkit, result.implementation, result.element)
+    if result and result.judgement and result.judgement.element:
+        place = result.point, result.gpu, result.environment.toolkit, result.implementation
+        element = _element(*place, result.judgement.element, result.element_part)
 
     def text(shows_source: bool) -> str:
         return render(
@@ -58,11 +60,11 @@ def unfounded(text: str, findings: Findings, results: list[Row]) -> list[str]:
     wrong = [line for line in lines if not line.startswith(tuple(heads))]
     if len(lines) < min(len(heads), _MOST_ENVIRONMENTS):
         wrong.append("a line of the table is missing")
-    elements = {
-        _element(row["point"], row["gpu"], row["toolkit"], row["implementation"], element)
-        for row in results
-        if (element := element_of(row))
-    }
+    elements = set()
+    for row in results:
+        if row["element"] and (judgement := judgement_of(row)) and judgement.element:
+            place = row["point"], row["gpu"], row["toolkit"], row["implementation"]
+            elements.add(_element(*place, judgement.element, complex_part(judgement, row["out_dtype"])))
     return wrong + [line for line in _ELEMENT.findall(text) if line not in elements]
 
 
@@ -86,11 +88,13 @@ def _line(outcome: Outcome, findings: Findings) -> str:
     return f"{_head(outcome)} {' | '.join(map(markdown, cells))} |"
 
 
-def _element(point: str, gpu: str | None, toolkit: str, implementation: str, element: Element) -> str:
+def _element(
+    point: str, gpu: str | None, toolkit: str, implementation: str, element: Element, part: ComplexPart
+) -> str:
     """This sentence is part of the bundle's format."""
     values = f"`out{element.index}` = {element.got:.9g}, and the exact value is {element.exact:.9g}"
     place = f"{gpu or 'no GPU'}, toolkit {toolkit}"
-    return markdown(f"At {point} ({place}), `{implementation}` gives {_PARTS[element.part]}{values}.")
+    return markdown(f"At {point} ({place}), `{implementation}` gives {_PARTS[part]}{values}.")
 
 
 def _fenced(code: str, language: str) -> str:

@@ -2,13 +2,13 @@
 
 import textwrap
 
-from gemmrepro.analysis.environments import NOT_PACKAGES, environments, libraries_of
+from gemmrepro.analysis.environments import NOT_PACKAGES
+from gemmrepro.analysis.result import ResultRow
 from gemmrepro.backends import Backend
 from gemmrepro.cases.case import Case
 from gemmrepro.evidence.reproducer.trial import Limit, Trial
 from gemmrepro.report.reproduction import Reproducer
 from gemmrepro.report.wording import say
-from gemmrepro.results.schema import Row
 
 _WIDTH = 112
 _TELLING_LIBRARIES = ("torch", "cublas", "cublasLt", "cusparse")  # the first that a call loaded is named
@@ -31,29 +31,29 @@ def first_lines(case: Case, trial: Trial, limit: Limit | None, backends: list[Ba
 
 def _expectations(trial: Trial, limit: Limit | None) -> list[str]:
     """From the case's runs of the same call, but for any that the reproducer's own limit would judge otherwise."""
-    failing = [row for row in trial.failing if not limit or limit.catches(row)]
-    passing = [row for row in trial.passing if not limit or not limit.catches(row)]
+    failing = [each for each in trial.failing if not limit or limit.catches(each)]
+    passing = [each for each in trial.passing if not limit or not limit.catches(each)]
     lines = [f"It fails on {place}." for place in _places(failing)] or ["That was not seen in the case's runs."]
     return lines + [f"It passes on {place}." for place in _places(passing)]
 
 
-def _places(rows: list[Row]) -> list[str]:
+def _places(results: list[ResultRow]) -> list[str]:
     """One for each GPU."""
     found: dict[str, dict[str, None]] = {}
-    for row in rows:
-        (environment,) = environments([row])
+    for result in results:
+        environment = result.environment
         software = say("phrases.toolkit_in_full", environment)
-        versions = {name: version for name, version, _ in environment.libraries}
+        versions = {name: version for name, version, _ in result.libraries}
         name = next((name for name in _TELLING_LIBRARIES if name in versions), "")
         if name and not environment.varied:
             software += f" ({say('phrases.library', (name, versions[name]))})"
-        found.setdefault(row["gpu"] or "a CPU", {})[software] = None
+        found.setdefault(result.gpu or "a CPU", {})[software] = None
     return [f"{gpu} under {', '.join(software)}" for gpu, software in found.items()]
 
 
 def _packages(trial: Trial) -> list[str]:
     """As pip takes them. PyPI's releases have no suffix such as +cu126."""
-    loaded = libraries_of(trial.one_run)
+    loaded = trial.libraries
     pins = sorted({f"{name}=={version.partition('+')[0]}" for name, version, _ in loaded if name not in NOT_PACKAGES})
     return [f"Where it {'failed' if trial.failing else 'ran'}, the packages were: {' '.join(pins)}"] if pins else []
 

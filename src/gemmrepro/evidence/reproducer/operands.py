@@ -16,7 +16,7 @@ from gemmrepro.runner.jobs import Point, Series
 
 
 @dataclass(frozen=True)
-class Operand:
+class MadeOperand:
     """Made as `shape` in row-major order. `b` and its companions are made n x k, as the generators draw it."""
 
     name: str
@@ -68,7 +68,7 @@ class Operand:
 class Placed:
     """An operand as one call takes it: cropped or padded to `shape`, and in memory as `storage` says."""
 
-    operand: Operand
+    operand: MadeOperand
     shape: tuple[int, ...]
     storage: Storage
 
@@ -110,17 +110,17 @@ class Placed:
         return self.lines[0] * self.leading if len(self.shape) == 3 else 0
 
 
-def operands(series: Series, point: Point, folder: Path) -> list[Operand]:
+def operands(series: Series, point: Point, folder: Path) -> list[MadeOperand]:
     problem, made = series.problem_at(point), []
     for name, recipe in series.recipes.items():
         shape = _shape(problem, name)
         sizes, dtype = _size_names(problem, name, shape), problem.format_of(name)
         sparsity = point.axes.get("sparsity", 0) if name == "a" else 0
-        made.append(Operand(name, recipe, dtype, sizes, shape, sparsity, folder))
+        made.append(MadeOperand(name, recipe, dtype, sizes, shape, sparsity, folder))
     return made
 
 
-def placed(operand: Operand, problem: Problem) -> Placed:
+def placed(operand: MadeOperand, problem: Problem) -> Placed:
     return Placed(operand, _shape(problem, operand.name), problem.storage_of(operand.name))
 
 

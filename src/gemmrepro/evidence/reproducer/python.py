@@ -10,7 +10,7 @@ from gemmrepro.backends.array_types import array_types
 from gemmrepro.backends.python import Python
 from gemmrepro.backends.torch import CALLS_SOURCE, Torch
 from gemmrepro.evidence.reproducer.excerpt import excerpt
-from gemmrepro.evidence.reproducer.reference import reference
+from gemmrepro.evidence.reproducer.python_exact import exact_lines
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
 from gemmrepro.operation.floats import limits
 from gemmrepro.operation.formats import FORMATS, TABLE
@@ -53,7 +53,7 @@ def prepare(backends: list[Backend], problem: Problem, stem: str) -> tuple[list[
             for row in used
             if row.kind == "float" and row.scalar_type.__module__ != "numpy"
         },
-        "reference": reference(problem),
+        "exact_lines": exact_lines(problem),
         "arguments": _arguments,
         "literal": ascii,
     }

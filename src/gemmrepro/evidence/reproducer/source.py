@@ -10,15 +10,13 @@ from typing import Any
 import jinja2
 
 from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.analysis.environments import libraries_of
 from gemmrepro.analysis.findings import Findings, findings
-from gemmrepro.analysis.result import Result, Shape
+from gemmrepro.analysis.result import ResultRow
 from gemmrepro.cases.case import Case
 from gemmrepro.evidence.reproducer import cuda, python
 from gemmrepro.evidence.reproducer.first_lines import first_lines
 from gemmrepro.evidence.reproducer.operands import operands, placed
 from gemmrepro.evidence.reproducer.trial import CannotReproduce, Trial, trials
-from gemmrepro.judge.passing import decide
 from gemmrepro.operation.problem import Problem
 from gemmrepro.report.reproduction import Reproducer, Shown
 
@@ -47,7 +45,7 @@ def reproducer(
     raise obstacles[0]
 
 
-def write(case: Case, trial: Trial, lead: tuple[Result, ...] = (), stem: str = "repro") -> Reproducer:
+def write(case: Case, trial: Trial, lead: tuple[ResultRow, ...] = (), stem: str = "repro") -> Reproducer:
     backends = [case.backends[trial.series.variant][job.base, job.control] for job in trial.jobs]
     language = next((each for each in (cuda, python) if all(b.backend in each.BACKENDS for b in backends)), None)
     if language is None:
@@ -92,27 +90,25 @@ def write(case: Case, trial: Trial, lead: tuple[Result, ...] = (), stem: str = "
     return replace(file, text="\n".join([*language.FIRST_LINES, *comment, body]))
 
 
-def _shown(trial: Trial, lead: tuple[Result, ...]) -> Shown:
+def _shown(trial: Trial, lead: tuple[ResultRow, ...]) -> Shown:
     subjects, is_pair = tuple(job.name for job in trial.jobs), len(trial.jobs) == 2
     shown = Shown(
         sign="crash" if trial.crash else "difference" if is_pair else "wrong",
         subjects=subjects,
-        shape=Shape(**trial.point.axes),
+        axes=trial.point.axes,
         variant=trial.series.variant,
-        is_harmless=is_pair
-        and bool(trial.failing)
-        and all(decide(row["verdict"], row["permitted"]) == "pass" for row in trial.one_run),
+        is_harmless=is_pair and bool(trial.failing) and all(each.decision == "pass" for each in trial.one_run),
     )
     if not lead or (lead[0].point, tuple(side.implementation for side in lead)) == (trial.point.name, subjects):
         return shown
-    outputs = [(row["inputs_sha256"], row["output_sha256"]) for row in trial.one_run if row["output_sha256"]]
+    outputs = [(each.inputs_sha256, each.output_sha256) for each in trial.one_run if each.output_sha256]
     has_same_bits = outputs == [(side.inputs_sha256, side.output_sha256) for side in lead]
     return replace(shown, likeness="same-bits" if has_same_bits else "other")
 
 
 def _fetching_cutlass(trial: Trial) -> list[str]:
     """Commands that get its headers from NVIDIA's package, in the release that ran if that is known."""
-    pins = [f"=={version}.*" for name, version, _ in libraries_of(trial.one_run) if name == "cutlass"]
+    pins = [f"=={version}.*" for name, version, _ in trial.libraries if name == "cutlass"]
     package = shlex.quote("nvidia-cutlass" + next(iter(pins), ""))
     return [
         f"python3 -m pip install --no-deps --target cutlass {package}",

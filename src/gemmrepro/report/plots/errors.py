@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from markupsafe import Markup
 
 from gemmrepro.analysis.error_map import ErrorMap
-from gemmrepro.analysis.result import Result
+from gemmrepro.analysis.result import ResultRow
 from gemmrepro.report.plots import svg
 from gemmrepro.report.plots.scales import index_ticks
 
@@ -37,7 +37,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class ErrorFigure:
-    result: Result
+    result: ResultRow
     shape: tuple[int, int]
     block: tuple[int, int]
     largest: float  # of the finite errors; 0 if the output was not kept
@@ -82,21 +82,20 @@ class ErrorFigure:
         axes.spines[:].set_visible(True)
 
 
-def error_figure(result: Result, found: ErrorMap | None) -> ErrorFigure | None:
+def error_figure(result: ResultRow, found: ErrorMap | None) -> ErrorFigure | None:
     """From the output if it was kept, or else from the rows and columns that its verdict names."""
     if found and found.output_sha256 == result.output_sha256:
         return _from_output(result, found)
-    if not (result.where.get("rows") or result.where.get("columns")):
+    where = result.judgement.where if result.judgement else {}
+    if not (where.get("rows") or where.get("columns")):
         return None
-    shape = result.shape.m, result.shape.n
-    rows, columns = (
-        _ranges(result.where.get(axis), size) for axis, size in zip(("rows", "columns"), shape, strict=True)
-    )
+    shape = result.call.out_shape[-2], result.call.out_shape[-1]
+    rows, columns = (_ranges(where.get(axis), size) for axis, size in zip(("rows", "columns"), shape, strict=True))
     boxes = [Box(top, left, bottom + 1 - top, right + 1 - left) for top, bottom in rows for left, right in columns]
     return ErrorFigure(result, shape, (1, 1), 0, {0: boxes}, is_even=False) if boxes != [Box(0, 0, *shape)] else None
 
 
-def _from_output(result: Result, found: ErrorMap) -> ErrorFigure:
+def _from_output(result: ResultRow, found: ErrorMap) -> ErrorFigure:
     (m, n), (height, width) = found.shape, found.block
     largest = max((error for line in found.errors for error in line if math.isfinite(error)), default=0)
 

@@ -19,7 +19,7 @@ _CUTS = {
 }
 
 
-def reference(problem: Problem) -> list[str]:
+def exact_lines(problem: Problem) -> list[str]:
     lines = []
     if problem.activation:
         function = activations.ACTIVATIONS[problem.activation].function.__name__
