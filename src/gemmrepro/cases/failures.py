@@ -95,7 +95,9 @@ def save_draft(folder: Path, draft: "CaseDraft") -> Path:
         for name, options in draft.torch_calls.items()
     }
     path = folder / f"{draft.name}.yaml"
-    return save_product(path, draft.title, draft.problem, draft.operands, draft.outputs, implementations, draft.subject)
+    return save_product(
+        path, draft.title, draft.call, draft.call.operands(), draft.outputs, implementations, draft.subject
+    )
 
 
 def fault_fields(implementation: str, kind: str, *, needs_repeats: bool) -> Document:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from gemmrepro.operation.blocks import block_of, count_blocks
+from gemmrepro.operation.call import Storage
 from gemmrepro.operation.formats import FORMATS, Array, name_of
 from gemmrepro.operation.groups import cut_axis, output_shape
 from gemmrepro.operation.operands import OPERANDS, SIDES, Operands, Side
-from gemmrepro.operation.problem import GROUP_ENDS, Per, Problem, Storage
+from gemmrepro.operation.problem import GROUP_ENDS, Per, Problem
 
 _ALIGNMENT = 256  # elements; kernels tell no larger alignments apart
 

@@ -12,8 +12,9 @@ from torch.nn import functional
 import gemmrepro
 from gemmrepro.cases.case import load_case
 from gemmrepro.judge.judgement import Errors, Judgement, Replay
-from gemmrepro.testing.capturing.calls import Place, Step
 from gemmrepro.testing.capturing.comparing.explaining import changes_of
+from gemmrepro.testing.capturing.model_run import HashedProduct
+from gemmrepro.testing.capturing.sightings import ModulePlace
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -123,7 +124,9 @@ def test_a_setting_is_suggested_only_if_it_works(helps, library_that_splits):
 def test_a_split_of_k_is_not_claimed_if_a_plan_without_one_fits_too():
     def step(plan, *alternatives):
         judgement = Judgement("rounding", "", Errors(0, 0, 0, 0, 0), replay=Replay(plan, "", list(alternatives)))
-        return Step(Place(), "bmm", (9, 33, 33, 64), "bfloat16", {"device": "cuda"}, {}, (), judgement=judgement)
+        return HashedProduct(
+            ModulePlace(), "bmm", (9, 33, 33, 64), "bfloat16", {"device": "cuda"}, {}, (), judgement=judgement
+        )
 
     whole, split, short_steps = "hopper out=bf16", "hopper split=4 out=bf16", "hopper block=8 out=bf16"
     assert changes_of(step(whole), step(split), True) == {"plan": (whole, split), "parts of K": (1, 4)}

@@ -9,7 +9,7 @@ import torch
 import gemmrepro
 from gemmrepro.cases.case import load_case
 from gemmrepro.errors import InputError
-from gemmrepro.operation.problem import Storage
+from gemmrepro.operation.call import Storage
 
 
 def randn(*shape, dtype=torch.bfloat16):

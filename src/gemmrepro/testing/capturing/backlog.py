@@ -18,12 +18,12 @@ from gemmrepro.judge.residual import Residual
 from gemmrepro.judge.tally import Tally
 from gemmrepro.judge.wording import worded
 from gemmrepro.operation import pytorch
+from gemmrepro.operation.call import Storage
 from gemmrepro.operation.operands import Operands
-from gemmrepro.operation.problem import Storage
 from gemmrepro.operation.product import Product
 from gemmrepro.operation.tensor_problem import storage_of
-from gemmrepro.testing.capturing.calls import Call, shape_of
-from gemmrepro.testing.capturing.products import Captured, allowed_steps, arrays_of, captured
+from gemmrepro.testing.capturing.products import Captured, allowed_steps, call_of
+from gemmrepro.testing.capturing.sightings import Sighting, shape_of
 
 _MOST_BYTES = 2**28  # of all the copies that wait
 # Elements of a stack's output and of each of its factors. The screen takes that much in one piece, with about 1 GiB.
@@ -31,16 +31,16 @@ _STACK_OUTPUTS, _STACK_INPUTS = 2**22, 2**24
 _HALF = (torch.bfloat16, torch.float16)
 
 # Gets each call with its number, and with its result if it passed in a stack.
-Finish = Callable[[int, Call, Captured | None], None]
+Finish = Callable[[int, Sighting, Captured | None], None]
 
 
 class Backlog:
     def __init__(self, finish: Finish) -> None:
         self._finish = finish
-        self._waiting: dict[Hashable, list[tuple[int, Call]]] = defaultdict(list)
+        self._waiting: dict[Hashable, list[tuple[int, Sighting]]] = defaultdict(list)
         self._bytes = 0
 
-    def add(self, number: int, call: Call) -> None:
+    def add(self, number: int, call: Sighting) -> None:
         room = _room_in_a_stack(call)
         if room < 2:
             self._finish(number, call, None)
@@ -71,11 +71,11 @@ class Backlog:
             self._finish(number, call, result)
 
 
-def _bytes_of(call: Call) -> int:
+def _bytes_of(call: Sighting) -> int:
     return int(sum(x.nbytes for x in (call.out, *call.given.values())))
 
 
-def _room_in_a_stack(call: Call) -> int:
+def _room_in_a_stack(call: Sighting) -> int:
     """How many such products the screen takes in one piece; 0 if this one cannot wait."""
     if call.given.keys() - {"bias"} != {"a", "b"} or call.out.device.type not in pytorch.DEVICES:
         return 0
@@ -90,7 +90,7 @@ def _room_in_a_stack(call: Call) -> int:
     return int(min(_STACK_OUTPUTS // out.numel(), _STACK_INPUTS // max(a.numel(), b.numel())))
 
 
-def _passed_together(calls: Sequence[Call]) -> list[Captured] | None:
+def _passed_together(calls: Sequence[Sighting]) -> list[Captured] | None:
     """Each element is tested on its own, so every product of a quiet stack is quiet."""
     stacks = {role: torch.stack([call.given[role] for call in calls]) for role in calls[0].given}
     out = torch.stack([call.out for call in calls])
@@ -102,12 +102,12 @@ def _passed_together(calls: Sequence[Call]) -> list[Captured] | None:
         if not is_quiet(product):
             return None
         tallies = _tallies(Residual(product.whole()), len(calls))
-    has_promised = allowed_steps(calls[0], *arrays_of(calls[0], pytorch.in_place)) is not None
+    has_promised = allowed_steps(calls[0], call_of(calls[0], pytorch.in_place)[0]) is not None
     why = [reason("within-bound", accumulator=product.accumulator)]
     passed = worded(Judgement("rounding", "", Tally().errors(), basis="bound", permitted=has_promised or None), why)
     shape, dtype = shape_of(calls[0]), product.format("a")
     return [
-        captured(call, replace(passed, errors=tally.errors()), shape, dtype)
+        Captured.of(call, replace(passed, errors=tally.errors()), shape, dtype)
         for call, tally in zip(calls, tallies, strict=True)
     ]
 

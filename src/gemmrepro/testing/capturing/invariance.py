@@ -12,14 +12,13 @@ import torch
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.operation.operands import OPERANDS
-from gemmrepro.testing.capturing.calls import Call, Place, unobserved
-from gemmrepro.testing.capturing.comparing.wording import spell_kernels
-from gemmrepro.testing.capturing.flags import cublas_variables, settings
+from gemmrepro.testing.capturing.comparing.difference import spell_kernels
+from gemmrepro.testing.capturing.flags import cublas_variables, remedies_for, settings
 from gemmrepro.testing.capturing.hashes import row_hashes
 from gemmrepro.testing.capturing.kernels import KernelLog
 from gemmrepro.testing.capturing.operators import Arguments
 from gemmrepro.testing.capturing.products import credible_replay, judge_fully
-from gemmrepro.testing.capturing.remedies import remedies_for
+from gemmrepro.testing.capturing.sightings import ModulePlace, Sighting, unobserved
 
 Range = tuple[int, int]  # the first and the last M
 
@@ -28,7 +27,7 @@ _MOST_GROUPS, _MOST_RANGES = 12, 6  # that are printed
 
 
 @dataclass
-class Group:
+class SizeGroup:
     """Sizes at which the rows that they have in common get the same bits."""
 
     sizes: list[int]
@@ -44,7 +43,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Invariance:
-    groups: list[Group]
+    groups: list[SizeGroup]
     repeatable: bool  # False if the same call gave other bits a second time
     setting: str | None  # Python code under which every size agrees
     tried: dict[str, int]  # each setting that was tried, with the number of groups that it leaves
@@ -165,21 +164,23 @@ def _sweep(multiply: Callable[[int], torch.Tensor], sizes: Sequence[int]) -> tup
     return sorted(members for _, members in groups), dict(sorted(outputs.items()))
 
 
-def _group(multiply: Callable[[int], torch.Tensor], given: Arguments, members: list[int], sizes: list[int]) -> Group:
+def _group(
+    multiply: Callable[[int], torch.Tensor], given: Arguments, members: list[int], sizes: list[int]
+) -> SizeGroup:
     log, rows = KernelLog(), min(members[0], _ROWS_TO_JUDGE)
     with log.listening():
         out = multiply(members[0])
-    call = Call(
-        Place(),
+    call = Sighting(
+        ModulePlace(),
         "kernel",
         _first_rows(given, rows),
         out[:rows].clone(),
         settings(given["a"], cublas_variables()),
         declared=False,
     )
-    return Group(members, _ranges(members, sizes), list(log.names()), partial(_judge, call))
+    return SizeGroup(members, _ranges(members, sizes), list(log.names()), partial(_judge, call))
 
 
-def _judge(call: Call) -> Judgement:
+def _judge(call: Sighting) -> Judgement:
     with unobserved():
         return judge_fully(call)

@@ -1,5 +1,6 @@
-"""One captured product: its verdict, and its case if it is suspect."""
+"""One captured product: the call that it is, its verdict, and its case if it is suspect."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,20 +10,20 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gemmrepro.errors import InputError
-from gemmrepro.judge.judgement import Judgement, Reason, Replay
+from gemmrepro.judge.judgement import HEALTHY, Judgement, Reason, Replay
 from gemmrepro.judge.passing import decide
-from gemmrepro.judge.screen import judge_briefly
-from gemmrepro.judge.verdict import judge
+from gemmrepro.judge.product_operation import PRODUCT
 from gemmrepro.operation.formats import Array, name_of
 from gemmrepro.operation.groups import without_padding
 from gemmrepro.operation.operands import SIDES, Operands
+from gemmrepro.operation.problem import Problem
 from gemmrepro.operation.pytorch import in_place, to_array, unless_device_is_full
-from gemmrepro.operation.tensor_problem import problem_of
+from gemmrepro.operation.tensor_problem import problem_of, storage_of
 from gemmrepro.simulation.architectures import STEPS
 from gemmrepro.simulation.plan import parse
 from gemmrepro.simulation.steps import Narrow
-from gemmrepro.testing.capturing.calls import Call
-from gemmrepro.testing.capturing.drafts import CaseDraft, case_name, problem_as_called
+from gemmrepro.testing.capturing.drafts import CaseDraft
+from gemmrepro.testing.capturing.sightings import Sighting, right_matrix
 from gemmrepro.testing.checking.advice import noted
 from gemmrepro.testing.checking.given import DESCRIPTIONS
 from gemmrepro.testing.checking.product import fit_output, operands_of
@@ -30,6 +31,7 @@ from gemmrepro.testing.promises import torch_permits
 
 # Where no setting of PyTorch's says anything, as on a CPU or for sparse products, its own kernels take any of these.
 _STEPS_OF_STOCK_KERNELS: tuple[Narrow, ...] = ("tf32", "fp8-accumulator", "accumulator", "dequantised", "subnormals")
+_LONGEST_NAME = 100  # characters of a case's name. The end of a module's name says the most, so that is kept.
 
 _Answer = TypeVar("_Answer", Judgement, Judgement | None)
 
@@ -42,9 +44,17 @@ class Captured:
     dtype: str
     settings: dict[str, Any]
     judgement: Judgement
-    permitted: bool | None  # False if a narrow step was found that the settings forbade
+    backward: bool  # it computes a gradient of that module
     case: Path | None = None
-    backward: bool = False  # it computes a gradient of that module
+
+    @classmethod
+    def of(cls, seen: Sighting, judgement: Judgement, shape: tuple[int, ...], dtype: str) -> "Captured":
+        return cls(seen.place.module, seen.name, shape, dtype, seen.settings, judgement, seen.place.backward)
+
+    @property
+    def permitted(self) -> bool | None:
+        """False if a narrow step was found that the settings forbade."""
+        return self.judgement.permitted if self.judgement.verdict in HEALTHY else None
 
     @property
     def suspect(self) -> bool:
@@ -62,48 +72,56 @@ def spell_place(module: str, backward: bool = False) -> str:
     return f"{name} (backward)" if backward else name
 
 
-def captured(call: Call, judgement: Judgement, shape: tuple[int, ...], dtype: str) -> Captured:
-    permitted = judgement.permitted if judgement.verdict in ("rounding", "reduced-precision") else None
-    place = call.place
-    return Captured(place.module, call.name, shape, dtype, call.settings, judgement, permitted, None, place.backward)
+def call_of(seen: Sighting, convert: Callable[[Any], Array] = to_array) -> tuple[Problem, Array]:
+    """The call with its values, and its output."""
+    tensors = {role: convert(x) for role, x in seen.given.items() if role not in DESCRIPTIONS}
+    operands = operands_of(tensors, {name: x for name, x in seen.given.items() if name in DESCRIPTIONS})
+    return _described(operands, fit_output(operands, convert(seen.out)))
 
 
-def judge_call(call: Call, save: Callable[[CaseDraft], Path] | None) -> Captured:
+def _described(operands: Operands, out: Array) -> tuple[Problem, Array]:
+    # The description depends on the values of the other terms, but only on the shapes of the two matrices.
+    terms = {name: np.asarray(x) for name, x in operands.tensors().items() if name not in SIDES}
+    return problem_of(operands.having(terms), name_of(out.dtype)).with_values(operands.tensors()), out
+
+
+def judge_call(seen: Sighting, save: Callable[[CaseDraft], Path] | None) -> Captured:
     """With `save`, a suspect is written as a case."""
-    operands, out = arrays_of(call, in_place)
-    judgement = _judge_as_far_as_needed(call, operands, out)
-    if not call.declared:
-        judgement = as_a_guess(judgement, call.name)
-    found = captured(call, judgement, (*out.shape, operands.a.shape[-1]), name_of(operands.a.dtype))
+    call, out = call_of(seen, in_place)
+    judgement = _judge_as_far_as_needed(seen, call, out)
+    if not seen.declared:
+        judgement = as_a_guess(judgement, seen.name)
+    found = Captured.of(seen, judgement, (*out.shape, call.k), call.dtype)
     if save is None or not found.suspect:
         return found
     try:
-        return replace(found, case=save(_draft(call)))
+        return replace(found, case=save(_draft(seen)))
     except InputError as error:
         return replace(found, judgement=noted(judgement, [Reason("no-case", {"problem": str(error)})], "python"))
 
 
-def _judge_as_far_as_needed(call: Call, operands: Operands, out: Array) -> Judgement:
+def _judge_as_far_as_needed(seen: Sighting, call: Problem, out: Array) -> Judgement:
     """Most outputs pass where they are. The search for a plan costs the most, and only a doubtful one needs it."""
     with unless_device_is_full():
-        brief = _held_to_settings(call, judge_briefly, operands, out)
+        brief = _held_to_settings(PRODUCT.screen, seen, call, out)
         if brief and decide(brief.verdict, brief.permitted) == "pass":
             return brief
-    judgement = _held_to_settings(call, partial(judge, search=False), *arrays_of(call))
-    return judgement if judgement.verdict == "rounding" else judge_fully(call)
+    judgement = _held_to_settings(partial(PRODUCT.judge, search=False), seen, *call_of(seen))
+    return judgement if judgement.verdict == "rounding" else judge_fully(seen)
 
 
-def judge_fully(call: Call) -> Judgement:
+def judge_fully(seen: Sighting) -> Judgement:
     """On the CPU, and with the search for a plan."""
-    return _held_to_settings(call, judge, *arrays_of(call))
+    return _held_to_settings(PRODUCT.judge, seen, *call_of(seen))
 
 
-def _held_to_settings(call: Call, judge_with: Callable[..., _Answer], operands: Operands, out: Array) -> _Answer:
-    promised = allowed_steps(call, operands, out)
-    operands, out = without_padding(operands, out)
-    if promised is not None or not call.declared:
-        return judge_with(operands, out, allow=promised)
-    judgement = judge_with(operands, out, allow=_STEPS_OF_STOCK_KERNELS)
+def _held_to_settings(judge: Callable[..., _Answer], seen: Sighting, call: Problem, out: Array) -> _Answer:
+    promised = allowed_steps(seen, call)
+    if call.group_ends is not None:
+        call, out = _described(*without_padding(call.operands(), out))
+    if promised is not None or not seen.declared:
+        return judge(call, out, allow=promised)
+    judgement = judge(call, out, allow=_STEPS_OF_STOCK_KERNELS)
     if judgement is not None and judgement.permitted:  # but no promise was made, so none was kept
         return replace(judgement, permitted=None)
     return judgement
@@ -125,31 +143,35 @@ def as_a_guess(judgement: Judgement, module_class: str) -> Judgement:
     return noted(undecided, [Reason("not-linear", {"module": module_class})], "python")
 
 
-def arrays_of(call: Call, convert: Callable[[Any], Array] = to_array) -> tuple[Operands, Array]:
-    tensors = {role: convert(x) for role, x in call.given.items() if role not in DESCRIPTIONS}
-    operands = operands_of(tensors, {name: x for name, x in call.given.items() if name in DESCRIPTIONS})
-    return operands, fit_output(operands, convert(call.out))
-
-
-def allowed_steps(call: Call, operands: Operands, out: Array) -> list[Narrow] | None:
+def allowed_steps(seen: Sighting, call: Problem) -> list[Narrow] | None:
     """A module that is declared to stand in for `F.linear` is held to its promises on any device."""
-    if not call.declared:
+    if not seen.declared:
         return None
-    settings = call.settings | {"device": "cuda"} if call.own_kernel else call.settings
-    # A problem looks at the values of its other terms, but only at the shapes of the two matrices.
-    terms = {name: np.asarray(x) for name, x in operands.tensors().items() if name not in SIDES}
-    allowed = torch_permits(problem_of(operands.having(terms), name_of(out.dtype)), settings)
+    settings = seen.settings | {"device": "cuda"} if seen.own_kernel else seen.settings
+    allowed = torch_permits(call, settings)
     return None if allowed is None else sorted(allowed)
 
 
-def _draft(call: Call) -> CaseDraft:
-    operands, out = arrays_of(call)
+def case_name(seen: Sighting) -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "-", f"{seen.place.module} {seen.name}")
+    return name[-_LONGEST_NAME:].strip("-")
+
+
+def with_storage(seen: Sighting, call: Problem) -> Problem:
+    """With its matrices lying in memory as they did, since libraries choose a kernel by that."""
+    # How packed tensors lay says nothing of the unpacked ones that a case holds.
+    is_packed = "packing" in seen.given or call.format_of("b") == "e2m1"
+    a, b = (call.values["a"], call.values["b"]) if is_packed else (seen.given["a"], right_matrix(seen.given))
+    return replace(call, a=storage_of(a), b=storage_of(b)).with_values(call.values)
+
+
+def _draft(seen: Sighting) -> CaseDraft:
+    call, out = call_of(seen)
     return CaseDraft(
-        name=case_name(call),
-        title=f"{call.name} in {call.place.module or 'a model'}, as captured",
-        problem=problem_as_called(call, operands, out),
-        operands=operands,
+        name=case_name(seen),
+        title=f"{seen.name} in {seen.place.module or 'a model'}, as captured",
+        call=with_storage(seen, call),
         outputs={"captured": out},
-        torch_calls={"torch": call.settings},
-        subject="captured" if call.own_kernel else "torch",
+        torch_calls={"torch": seen.settings},
+        subject="captured" if seen.own_kernel else "torch",
     )

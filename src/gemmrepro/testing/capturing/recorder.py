@@ -10,10 +10,10 @@ from typing import Any
 from gemmrepro.errors import InputError
 from gemmrepro.operation.tensor_problem import storage_of
 from gemmrepro.testing.capturing.backlog import Backlog
-from gemmrepro.testing.capturing.calls import Call, Run, Step, right_matrix
 from gemmrepro.testing.capturing.drafts import CaseDraft
+from gemmrepro.testing.capturing.model_run import HashedProduct, ModelRun, this_machine, write_run
 from gemmrepro.testing.capturing.products import Captured, judge_call
-from gemmrepro.testing.capturing.saved import this_machine, write_run
+from gemmrepro.testing.capturing.sightings import Sighting, right_matrix
 from gemmrepro.testing.capturing.watcher import Watcher
 
 # Their hashes take about 200 MB. A capture may go on for longer, but it cannot then be saved or compared.
@@ -30,7 +30,7 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
         self._numbers = itertools.count()  # of the calls to judge
         self._judged: dict[int, Captured] = {}
         self._latest: int | None = None  # the number of the last call, if it has one
-        self._steps: list[tuple[Step, int | None]] = []  # each with the number of its last call
+        self._steps: list[tuple[HashedProduct, int | None]] = []  # each with the number of its last call
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
@@ -50,7 +50,7 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
         write_run(Path(path), self.as_run())
         return Path(path)
 
-    def as_run(self) -> Run:
+    def as_run(self) -> ModelRun:
         if len(self._steps) > MOST_STEPS:
             raise InputError(f"a capture of more than {MOST_STEPS:,} products cannot be saved or compared")
         self._catch_up()
@@ -58,7 +58,7 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
             replace(step, judgement=self._judged[number].judgement) if number in self._judged else step
             for step, number in self._steps
         ]
-        return Run(steps, dict(self._unseen), this_machine())
+        return ModelRun(steps, dict(self._unseen), this_machine())
 
     def __str__(self) -> str:
         verdicts = Counter(product.judgement.verdict for product in self.products)
@@ -67,7 +67,7 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
         lines += [f"Not judged: {reason} (calls: {number})" for reason, number in self.not_judged.items()]
         return "\n".join([*lines, *map(str, self.suspects)])
 
-    def _on_call(self, call: Call) -> None:
+    def _on_call(self, call: Sighting) -> None:
         self._latest = None
         matrices = [(x.shape, x.dtype, storage_of(x)) for x in (call.given["a"], right_matrix(call.given))]
         site = (call.place, call.name, repr(call.settings), *matrices)
@@ -78,7 +78,7 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
         self._latest = next(self._numbers)
         self._backlog.add(self._latest, call)
 
-    def _finish(self, number: int, call: Call, passed: Captured | None) -> None:
+    def _finish(self, number: int, call: Sighting, passed: Captured | None) -> None:
         try:
             self._judged[number] = passed or judge_call(call, self._save_case)
         except InputError as error:
@@ -89,7 +89,7 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
             self._backlog.clear()
             self._hashes.finish()
 
-    def _on_product(self, call: Call) -> None:
+    def _on_product(self, call: Sighting) -> None:
         if len(self._steps) <= MOST_STEPS:
             self._steps.append((self._step(call), self._latest))
         self._latest = None

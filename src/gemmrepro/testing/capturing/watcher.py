@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from gemmrepro.errors import InputError
 from gemmrepro.testing.capturing import linear
-from gemmrepro.testing.capturing.calls import Call, Place, Ran, Step, is_plain, shape_of, unobserved
 from gemmrepro.testing.capturing.flags import cublas_variables, settings
 from gemmrepro.testing.capturing.hashes import HashQueue
-from gemmrepro.testing.capturing.hooks import listening_to_modules
 from gemmrepro.testing.capturing.kernels import KernelLog
+from gemmrepro.testing.capturing.model_run import HashedProduct, OperatorCall
+from gemmrepro.testing.capturing.modules import Places, listening_to_modules
 from gemmrepro.testing.capturing.operators import OPERATORS, Arguments, is_composite, kind_of, named_arguments
-from gemmrepro.testing.capturing.places import Places
+from gemmrepro.testing.capturing.sightings import ModulePlace, Sighting, is_plain, shape_of, unobserved
 from gemmrepro.testing.capturing.unseen import COMPILED, GRAPHS, THREADS, noticing_unseen_work
 
 _MOST_OPERATORS = 1000  # that are remembered between two products
@@ -28,7 +28,7 @@ _MOST_OPERATORS = 1000  # that are remembered between two products
 @dataclass
 class _Running:
     module: torch.nn.Module
-    place: Place
+    place: ModulePlace
     visit: int
     sightings: int  # the watcher's count when it began
     is_linear: bool = False  # it counts as one product
@@ -57,15 +57,15 @@ class Watcher(TorchDispatchMode):
         self._thread = _Thread()
         # For each thread that is doing our own work, the threads that there were when it began.
         self._threads_before_our_work: dict[int, list[threading.Thread]] = {}
-        self._since_product = deque[Ran](maxlen=_MOST_OPERATORS)
+        self._since_product = deque[OperatorCall](maxlen=_MOST_OPERATORS)
         self._unseen = Counter[str]()
         self._sightings = 0  # products, and calls that may hold one
         self._hooks = ExitStack()
 
-    def _on_call(self, call: Call) -> None:
+    def _on_call(self, call: Sighting) -> None:
         """For each product operator, and each linear module with a kernel of its own."""
 
-    def _on_product(self, call: Call) -> None:
+    def _on_product(self, call: Sighting) -> None:
         """For each linear module, and each product operator outside one."""
 
     def _on_unseen(self, reason: str) -> None:
@@ -136,7 +136,7 @@ class Watcher(TorchDispatchMode):
             return out
         given, chosen = operands
         visit = self._thread.running[-1].visit if self._thread.running else 0
-        call = Call(self._place(), name, given, out, chosen, visit)
+        call = Sighting(self._place(), name, given, out, chosen, visit)
         self._sightings += 1
         with self._our_work():
             self._on_call(call)
@@ -223,7 +223,7 @@ class Watcher(TorchDispatchMode):
                 given, out = linear.in_one_place(given, out)
             if autocast:
                 given = linear.as_multiplied(given, out, autocast, own_kernel)
-            call = Call(
+            call = Sighting(
                 running.place,
                 name,
                 given,
@@ -240,7 +240,7 @@ class Watcher(TorchDispatchMode):
             if not self._is_in_linear():
                 self._on_product(call)
 
-    def _step(self, call: Call) -> Step:
+    def _step(self, call: Sighting) -> HashedProduct:
         """Its hashes are whole once `self._hashes` has been finished."""
         kernels = self._kernels.names()  # before hashing launches more
         hashes: dict[str, str] = {}
@@ -251,7 +251,7 @@ class Watcher(TorchDispatchMode):
                 hashes[role] = repr(x)
         before = tuple(self._since_product)
         self._since_product.clear()
-        return Step(
+        return HashedProduct(
             call.place,
             call.name,
             shape_of(call),
@@ -271,12 +271,12 @@ class Watcher(TorchDispatchMode):
     def _is_in_linear(self) -> bool:
         return self._thread.linear_depth > 0
 
-    def _place(self) -> Place:
+    def _place(self) -> ModulePlace:
         return self._thread.running[-1].place if self._thread.running else self._places.outside_modules()
 
     def _note_operator(self, name: str) -> None:
         if not self._is_in_linear():
-            self._since_product.append(Ran(self._place().module, name))
+            self._since_product.append(OperatorCall(self._place().module, name))
 
     def _notice(self, reason: str) -> None:
         """The judge starts threads too."""

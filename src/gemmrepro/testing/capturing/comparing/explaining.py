@@ -11,36 +11,45 @@ import torch
 
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import HEALTHY, Judgement
+from gemmrepro.operation.operands import SIDES
 from gemmrepro.simulation.plan import parse
-from gemmrepro.testing.capturing.calls import Call, Step
-from gemmrepro.testing.capturing.comparing.difference import First
-from gemmrepro.testing.capturing.comparing.overlap import Aligner, Overlap, Side, distance, side_of
-from gemmrepro.testing.capturing.comparing.tape import Kept, Store, as_it_lay
-from gemmrepro.testing.capturing.drafts import CaseDraft, WriteDraft, case_name, problem_as_called
+from gemmrepro.testing.capturing.comparing.difference import FirstDifference
+from gemmrepro.testing.capturing.comparing.overlap import Aligner, ComparedSide, Overlap, distance, side_of
+from gemmrepro.testing.capturing.comparing.tape import KeptTensor, TensorStore, as_it_lay
+from gemmrepro.testing.capturing.drafts import CaseDraft, WriteDraft
+from gemmrepro.testing.capturing.flags import remedies_for
+from gemmrepro.testing.capturing.model_run import HashedProduct
 from gemmrepro.testing.capturing.operators import Arguments
 from gemmrepro.testing.capturing.products import (
-    arrays_of,
     as_a_guess,
+    call_of,
+    case_name,
     credible_replay,
     judge_fully,
+    with_storage,
 )
-from gemmrepro.testing.capturing.remedies import remedies_for
+from gemmrepro.testing.capturing.sightings import Sighting
 
 # With only these terms, some rows and columns of a product are a product too. Blocks and packings cannot be cut so.
 _PLAIN_TERMS = {"a", "b", "out", "bias", "c", "alpha", "beta", "activation"}
 
 
 class LoadedPair:
-    def __init__(self, store: Store, left: Call, right: Call, aligner: Aligner, enough: float) -> None:
+    def __init__(self, store: TensorStore, left: Sighting, right: Sighting, aligner: Aligner, enough: float) -> None:
         self._kept = left, right
         self._loaded: list[Arguments] = [
-            {role: store.load(x) if isinstance(x, Kept) else x for role, x in (call.given | {"out": call.out}).items()}
+            {
+                role: store.load(x) if isinstance(x, KeptTensor) else x
+                for role, x in (call.given | {"out": call.out}).items()
+            }
             for call in self._kept
         ]
         sides = [side_of(_with_broadcast_b(*each)) for each in zip(self._loaded, self._kept, strict=True)]
         self.overlap = aligner.overlap(sides[0], sides[1], enough)
 
-    def explained(self, first: First, left: Step, right: Step, write_draft: WriteDraft) -> First:
+    def explained(
+        self, first: FirstDifference, left: HashedProduct, right: HashedProduct, write_draft: WriteDraft
+    ) -> FirstDifference:
         calls = self._common_calls()
         first = replace(
             first,
@@ -58,7 +67,7 @@ class LoadedPair:
         write_case = partial(_write_case, write_draft, calls, (left, right))
         return replace(first, tried=self._try_settings(), _write_case=write_case)
 
-    def _common_calls(self) -> list[Call]:
+    def _common_calls(self) -> list[Sighting]:
         """On the CPU, and without the further rows where they can be left out."""
         calls = []
         for kept, loaded, common in zip(self._kept, self._loaded, self.overlap.common(), strict=True):
@@ -95,7 +104,7 @@ class LoadedPair:
         return tried
 
 
-def _with_broadcast_b(loaded: Arguments, call: Call) -> Arguments:
+def _with_broadcast_b(loaded: Arguments, call: Sighting) -> Arguments:
     """The store gives back a broadcast tensor in full."""
     b = call.given.get("b")
     if b is not None and b.like.dim() == 3 and b.like.stride(0) == 0 and "group_ends" not in loaded:
@@ -103,7 +112,7 @@ def _with_broadcast_b(loaded: Arguments, call: Call) -> Arguments:
     return loaded
 
 
-def _in_its_order(matrix: torch.Tensor, kept: Kept) -> torch.Tensor:
+def _in_its_order(matrix: torch.Tensor, kept: KeptTensor) -> torch.Tensor:
     is_by_columns = min(matrix.dim(), kept.like.dim()) > 1 and kept.like.stride(-2) < kept.like.stride(-1)
     return matrix.mT.contiguous().mT if is_by_columns else matrix.contiguous()
 
@@ -116,13 +125,13 @@ def _multiply(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None
 
 def _with_outputs(overlap: Overlap, outputs: Sequence[torch.Tensor]) -> Overlap:
     left, right = (
-        Side(side.terms | {"out": out.reshape(side.terms["out"].shape)})
+        ComparedSide(side.terms | {"out": out.reshape(side.terms["out"].shape)})
         for side, out in zip((overlap.left, overlap.right), outputs, strict=True)
     )
     return replace(overlap, left=left, right=right)
 
 
-def _judgements(calls: Sequence[Call]) -> list[Judgement | None]:
+def _judgements(calls: Sequence[Sighting]) -> list[Judgement | None]:
     """A module is evidently meant to be linear if the one that stands in its place in the other run is."""
     judgements: list[Judgement | None] = []
     for call in calls:
@@ -137,7 +146,7 @@ def _judgements(calls: Sequence[Call]) -> list[Judgement | None]:
     ]
 
 
-def changes_of(left: Step, right: Step, same_inputs: bool) -> dict[str, tuple[Any, Any]]:
+def changes_of(left: HashedProduct, right: HashedProduct, same_inputs: bool) -> dict[str, tuple[Any, Any]]:
     """What is known of both sides, and differs."""
     ours, theirs = (_facts(step, same_inputs) for step in (left, right))
     changes = {name: (x, theirs[name]) for name, x in ours.items() if theirs.get(name, x) != x}
@@ -147,7 +156,7 @@ def changes_of(left: Step, right: Step, same_inputs: bool) -> dict[str, tuple[An
     return changes
 
 
-def _facts(step: Step, with_plan: bool) -> dict[str, Any]:
+def _facts(step: HashedProduct, with_plan: bool) -> dict[str, Any]:
     """Several plans can fit one output, so two that were found on other inputs may differ for no reason."""
     facts: dict[str, Any] = {"shape": step.shape, "dtype": step.dtype, "call": step.call}
     if step.kernels:
@@ -165,11 +174,13 @@ def _facts(step: Step, with_plan: bool) -> dict[str, Any]:
     return facts
 
 
-def _write_case(write_draft: WriteDraft, calls: Sequence[Call], steps: Sequence[Step], folder: Path) -> Path:
-    (operands, left), (others, right) = map(arrays_of, calls)
-    if (left.dtype, operands.a.dtype, operands.b.dtype) != (right.dtype, others.a.dtype, others.b.dtype):
+def _write_case(
+    write_draft: WriteDraft, calls: Sequence[Sighting], steps: Sequence[HashedProduct], folder: Path
+) -> Path:
+    (ours, left), (theirs, right) = map(call_of, calls)
+    if left.dtype != right.dtype or any(ours.format_of(side) != theirs.format_of(side) for side in SIDES):
         raise InputError("a case has one set of formats, and these two products had different ones")
-    if left.shape != right.shape or operands.a.shape != others.a.shape:
+    if left.shape != right.shape or ours.sizes != theirs.sizes:
         raise InputError("a case has one shape, and these two products cannot be cut to one")
     again = {
         f"{side}-again": _repeating(call, step, left.shape)
@@ -177,12 +188,11 @@ def _write_case(write_draft: WriteDraft, calls: Sequence[Call], steps: Sequence[
         if not call.own_kernel
     }
     title = f"{calls[0].name} in {calls[0].place.module or 'a model'} differs between two runs"
-    problem = problem_as_called(calls[0], operands, left)
     outputs = {"left": left, "right": right}
-    return write_draft(folder, CaseDraft(case_name(calls[0]), title, problem, operands, outputs, again))
+    return write_draft(folder, CaseDraft(case_name(calls[0]), title, with_storage(calls[0], ours), outputs, again))
 
 
-def _repeating(call: Call, step: Step, common_shape: tuple[int, ...]) -> dict[str, Any]:
+def _repeating(call: Sighting, step: HashedProduct, common_shape: tuple[int, ...]) -> dict[str, Any]:
     """A case pads an implementation's operands with zeros to its own m and n, so the library meets the run's shape."""
     implementation = dict(call.settings)
     if call.is_module:

@@ -58,7 +58,7 @@ def _norm(x: torch.Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class Side:
+class ComparedSide:
     """A product's terms by role, with `out` among them. `a` and `out` have rows, and `b` has columns."""
 
     terms: Arguments
@@ -93,10 +93,10 @@ class Side:
                 term = term.index_select(dim, lines[axis].to(term.device))
         return term
 
-    def only(self, lines: Lines) -> "Side":
-        return Side({role: self.take(role, lines) for role in self.terms})
+    def only(self, lines: Lines) -> "ComparedSide":
+        return ComparedSide({role: self.take(role, lines) for role in self.terms})
 
-    def with_rank(self, rank: int) -> "Side":
+    def with_rank(self, rank: int) -> "ComparedSide":
         """By folding the batches into the rows, or by adding batches of one."""
         terms = dict(self.terms)
         leading = self.terms["out"].shape[:-1]
@@ -107,10 +107,10 @@ class Side:
                     terms[role] = term.expand(*leading, -1).flatten(0, -2)
                 else:
                     terms[role] = term[(None,) * (rank - term.dim())]
-        return Side(terms)
+        return ComparedSide(terms)
 
 
-def side_of(terms: Arguments) -> Side:
+def side_of(terms: Arguments) -> ComparedSide:
     """In one form, whichever way PyTorch chose to make the call."""
     terms = dict(terms)
     if "weight" in terms and "packing" not in terms:
@@ -124,13 +124,13 @@ def side_of(terms: Arguments) -> Side:
         ends = terms["group_ends"]
         group = torch.bucketize(torch.arange(len(terms["a"]), device="cpu"), ends, right=True)[:, None]
         terms |= {"group": group, "out": terms["out"].masked_fill(group == len(ends), 0)}
-    return Side(terms)
+    return ComparedSide(terms)
 
 
 @dataclass(frozen=True)
 class Overlap:
-    left: Side
-    right: Side
+    left: ComparedSide
+    right: ComparedSide
     left_lines: Lines
     right_lines: Lines
 
@@ -152,7 +152,7 @@ class Overlap:
             return Overlap(self.left, self.right, self.left_lines | {axis: indices}, self.right_lines)
         return Overlap(self.left, self.right, self.left_lines, self.right_lines | {axis: indices})
 
-    def common(self) -> tuple[Side, Side]:
+    def common(self) -> tuple[ComparedSide, ComparedSide]:
         """Each side with the rows and columns that both have, but with all its own terms along k."""
         left, right = ({axis: x for axis, x in lines.items() if axis != K} for lines in self._lines())
         return self.left.only(left), self.right.only(right)
@@ -175,7 +175,7 @@ class Overlap:
         return self.left_lines, self.right_lines
 
 
-def _has_further_terms(side: Side, lines: Lines) -> bool:
+def _has_further_terms(side: ComparedSide, lines: Lines) -> bool:
     """Padding along k adds only zeros, as do the masked keys of attention."""
     if K not in lines:
         return False
@@ -192,7 +192,7 @@ class Aligner:
         self.samples_fit = False  # whether some product had a batch with the samples that the user named
         self._has_found_samples = False
 
-    def overlap(self, left: Side, right: Side, enough: float) -> Overlap:
+    def overlap(self, left: ComparedSide, right: ComparedSide, enough: float) -> Overlap:
         """The search ends once the inputs are no further apart than `enough`."""
         if left.rank != right.rank:
             rank = 2 if left.has_rows_only and right.has_rows_only else max(left.rank, right.rank)
@@ -208,7 +208,7 @@ class Aligner:
             self._has_found_samples |= gap < CLOSE
         return best
 
-    def _candidates(self, axis: int, left: Side, right: Side) -> list[torch.Tensor | None]:
+    def _candidates(self, axis: int, left: ComparedSide, right: ComparedSide) -> list[torch.Tensor | None]:
         """The likeliest first. None keeps every line."""
         small, large = sorted([left.size(axis), right.size(axis)])
         is_first = axis == -left.rank
@@ -272,7 +272,7 @@ def _closest(whole: Overlap, candidates: dict[int, list[torch.Tensor | None]], e
     return overlap, gap
 
 
-def _by_content(left: Side, right: Side) -> Overlap:
+def _by_content(left: ComparedSide, right: ComparedSide) -> Overlap:
     """Finds each row of the smaller side in the larger. A mixture of experts sorts its rows by their routes."""
     overlap = Overlap(left, right, {}, {})
     if (left.size(N), left.size(K)) != (right.size(N), right.size(K)) or not min(left.size(M), right.size(M)):

@@ -3,13 +3,13 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from gemmrepro.testing.capturing.calls import Step
+from gemmrepro.testing.capturing.model_run import HashedProduct
 
 Pair = tuple[int, int]  # indices into the steps of the left run and of the right one
-Steps = dict[int, Step]  # some of one run's, by their indices
+Steps = dict[int, HashedProduct]  # some of one run's, by their indices
 
 
-def pair_steps(left: Sequence[Step], right: Sequence[Step]) -> list[Pair]:
+def pair_steps(left: Sequence[HashedProduct], right: Sequence[HashedProduct]) -> list[Pair]:
     """By module and by their order in it. The pairs are in the order of the left run."""
     ours, theirs = dict(enumerate(left)), dict(enumerate(right))
     # Compiled code has no modules, so its products are known by their weights.
@@ -38,7 +38,7 @@ def _in_one_call(left: Steps, right: Steps) -> list[Pair]:
 
 
 def _by_right_matrix(left: Steps, right: Steps) -> list[Pair]:
-    def matrix(step: Step) -> Hashable:
+    def matrix(step: HashedProduct) -> Hashable:
         return step.hashes.get("b") or step.hashes.get("weight"), step.place.backward
 
     return [pair for users in _grouped(left, right, matrix) for pair in zip(*users, strict=False)]
@@ -56,7 +56,7 @@ def _by_n_and_k(fewer: Steps, more: Steps) -> list[Pair]:
     return pairs
 
 
-def _grouped(left: Steps, right: Steps, key: Callable[[Step], Hashable]) -> Iterable[tuple[Steps, Steps]]:
+def _grouped(left: Steps, right: Steps, key: Callable[[HashedProduct], Hashable]) -> Iterable[tuple[Steps, Steps]]:
     groups: dict[Hashable, tuple[Steps, Steps]] = defaultdict(lambda: ({}, {}))
     for side, steps in enumerate((left, right)):
         for index, step in steps.items():
@@ -69,7 +69,7 @@ def _without(left: Steps, right: Steps, pairs: Sequence[Pair]) -> tuple[Steps, S
     return {i: x for i, x in left.items() if i not in ours}, {j: x for j, x in right.items() if j not in theirs}
 
 
-def _should_agree(left: Step, right: Step) -> bool:
+def _should_agree(left: HashedProduct, right: HashedProduct) -> bool:
     """Not if one adds a bias that the other may leave to a later operator, as compiled code does."""
     left_adds, right_adds = (bool(step.hashes.keys() & {"bias", "c"}) for step in (left, right))
     return left_adds == right_adds or (left.is_module and right.is_module)

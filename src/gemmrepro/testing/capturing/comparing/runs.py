@@ -16,16 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from gemmrepro.errors import InputError
-from gemmrepro.testing.capturing.calls import Ran, Run, Step, unobserved
-from gemmrepro.testing.capturing.comparing.difference import Difference, First, Gap
+from gemmrepro.testing.capturing.comparing.difference import Difference, FirstDifference, OutputGap
 from gemmrepro.testing.capturing.comparing.explaining import LoadedPair, changes_of
-from gemmrepro.testing.capturing.comparing.overlap import CLOSE, Aligner, Side
+from gemmrepro.testing.capturing.comparing.overlap import CLOSE, Aligner, ComparedSide
 from gemmrepro.testing.capturing.comparing.pairing import Pair, pair_steps
-from gemmrepro.testing.capturing.comparing.tape import Store, Tape
+from gemmrepro.testing.capturing.comparing.tape import Tape, TensorStore
 from gemmrepro.testing.capturing.drafts import WriteDraft
+from gemmrepro.testing.capturing.model_run import HashedProduct, ModelRun, OperatorCall, read_run
 from gemmrepro.testing.capturing.products import spell_place
 from gemmrepro.testing.capturing.recorder import Recorder
-from gemmrepro.testing.capturing.saved import read_run
+from gemmrepro.testing.capturing.sightings import unobserved
 
 Source = Callable[[], Any] | Recorder | str | os.PathLike[str]
 
@@ -69,7 +69,7 @@ def _compare_functions(
     write_draft: WriteDraft,
 ) -> Difference:
     with tempfile.TemporaryFile() as file:
-        store = Store(file)
+        store = TensorStore(file)
         tapes = Tape(store, linear), Tape(store, linear)
         runs = tapes[0].record(left), tapes[1].record(right)
         with unobserved():
@@ -77,17 +77,21 @@ def _compare_functions(
 
 
 def _compare_tensors(
-    runs: tuple[Run, Run], tapes: tuple[Tape, Tape], store: Store, samples: list[int] | None, write_draft: WriteDraft
+    runs: tuple[ModelRun, ModelRun],
+    tapes: tuple[Tape, Tape],
+    store: TensorStore,
+    samples: list[int] | None,
+    write_draft: WriteDraft,
 ) -> Difference:
     pairs, aligner = pair_steps(runs[0].steps, runs[1].steps), Aligner(samples)
     first, growth = None, []
     for position, (i, j) in enumerate(pairs):
         left, right = runs[0].steps[i], runs[1].steps[j]
         if left.hashes["out"] == right.hashes["out"]:
-            growth.append(Gap(left.place.module, 0.0))
+            growth.append(OutputGap(left.place.module, 0.0))
             continue
         pair = LoadedPair(store, tapes[0].calls[i], tapes[1].calls[j], aligner, enough=CLOSE if first else 0)
-        growth.append(Gap(left.place.module, pair.overlap.distance("out")))
+        growth.append(OutputGap(left.place.module, pair.overlap.distance("out")))
         if first is None and growth[-1].relative:
             first = pair.explained(_first(runs, pairs, position), left, right, write_draft)
     if samples and not aligner.samples_fit:
@@ -95,14 +99,14 @@ def _compare_tensors(
     return _difference(runs, pairs, first, growth, _same_results(tapes, store, samples))
 
 
-def _same_results(tapes: tuple[Tape, Tape], store: Store, samples: list[int] | None) -> bool | None:
+def _same_results(tapes: tuple[Tape, Tape], store: TensorStore, samples: list[int] | None) -> bool | None:
     left, right = (tape.results for tape in tapes)
     if not left or len(left) != len(right):
         return None
     for kept in zip(left, right, strict=True):
         # Each element becomes a row, so that any dimension may be the batch.
         columns = [store.load(x).reshape(*(x.like.shape or [1]), 1) for x in kept]
-        sides = [Side({"a": x, "out": x}) for x in columns]
+        sides = [ComparedSide({"a": x, "out": x}) for x in columns]
         if Aligner(samples).overlap(sides[0], sides[1], enough=0).distance("out"):
             # Tokens that were both padded and generated further have no part that is known to be the same.
             other_sizes = sum(x != y for x, y in zip(kept[0].like.shape, kept[1].like.shape, strict=False))
@@ -110,7 +114,7 @@ def _same_results(tapes: tuple[Tape, Tape], store: Store, samples: list[int] | N
     return True
 
 
-def _run_of(source: Source, linear: tuple[type, ...]) -> Run:
+def _run_of(source: Source, linear: tuple[type, ...]) -> ModelRun:
     if callable(source):
         with Recorder(None, linear, calls=1) as recording:
             source()
@@ -118,13 +122,13 @@ def _run_of(source: Source, linear: tuple[type, ...]) -> Run:
     return source.as_run() if isinstance(source, Recorder) else read_run(Path(source))
 
 
-def _compare_hashes(*runs: Run) -> Difference:
+def _compare_hashes(*runs: ModelRun) -> Difference:
     pairs = pair_steps(runs[0].steps, runs[1].steps)
     first, growth = None, []
     for position, (i, j) in enumerate(pairs):
         left, right = runs[0].steps[i], runs[1].steps[j]
         is_equal = left.hashes["out"] == right.hashes["out"]
-        growth.append(Gap(left.place.module, 0.0 if is_equal else None))
+        growth.append(OutputGap(left.place.module, 0.0 if is_equal else None))
         if first is None and not is_equal:
             _require_same_size(left, right)
             roles = sorted((left.hashes.keys() | right.hashes.keys()) - {"out"})
@@ -139,7 +143,7 @@ def _compare_hashes(*runs: Run) -> Difference:
     return _difference(runs, pairs, first, growth, None)
 
 
-def _require_same_size(left: Step, right: Step) -> None:
+def _require_same_size(left: HashedProduct, right: HashedProduct) -> None:
     if left.size != right.size:
         shapes = " and ".join(" x ".join(map(str, step.shape)) for step in (left, right))
         raise InputError(
@@ -148,7 +152,7 @@ def _require_same_size(left: Step, right: Step) -> None:
         )
 
 
-def _first(runs: Sequence[Run], pairs: Sequence[Pair], position: int) -> First:
+def _first(runs: Sequence[ModelRun], pairs: Sequence[Pair], position: int) -> FirstDifference:
     """With what the order of the steps tells, and nothing yet of the pair itself."""
     step = runs[0].steps[pairs[position][0]]
     last_agreed = runs[0].steps[pairs[position - 1][0]].place.module if position else None
@@ -160,7 +164,7 @@ def _first(runs: Sequence[Run], pairs: Sequence[Pair], position: int) -> First:
         passed_over = [ran for each in run.steps[start:end] for ran in (*each.before, _ran(each))]
         between.append([*passed_over, *run.steps[end].before])
     place = step.place
-    return First(
+    return FirstDifference(
         module=place.module,
         call=step.call,
         backward=place.backward,
@@ -174,14 +178,18 @@ def _first(runs: Sequence[Run], pairs: Sequence[Pair], position: int) -> First:
     )
 
 
-def _ran(step: Step) -> Ran:
-    return Ran(step.place.module, step.call)
+def _ran(step: HashedProduct) -> OperatorCall:
+    return OperatorCall(step.place.module, step.call)
 
 
 def _difference(
-    runs: Sequence[Run], pairs: Sequence[Pair], first: First | None, growth: list[Gap], same_results: bool | None
+    runs: Sequence[ModelRun],
+    pairs: Sequence[Pair],
+    first: FirstDifference | None,
+    growth: list[OutputGap],
+    same_results: bool | None,
 ) -> Difference:
-    def unpaired(side: int) -> list[Ran]:
+    def unpaired(side: int) -> list[OperatorCall]:
         paired = {pair[side] for pair in pairs}
         return [_ran(step) for index, step in enumerate(runs[side].steps) if index not in paired]
 

@@ -8,9 +8,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from gemmrepro.errors import InputError
-from gemmrepro.testing.capturing.calls import Call, Run, Step, is_plain
 from gemmrepro.testing.capturing.hashes import hash_of, plain
+from gemmrepro.testing.capturing.model_run import HashedProduct, ModelRun
 from gemmrepro.testing.capturing.operators import Arguments, named_arguments
+from gemmrepro.testing.capturing.sightings import Sighting, is_plain
 from gemmrepro.testing.capturing.watcher import Watcher
 
 
@@ -24,13 +25,13 @@ class _Content:
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptTensor:
     content: _Content
     like: torch.Tensor  # a meta tensor with its shape, strides and format
     device: torch.device
 
 
-class Store:
+class TensorStore:
     """Weights stay where they are until something is about to change them. All else goes to a temporary file."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -43,7 +44,7 @@ class Store:
             if address := _address(weight):
                 self._weights.setdefault(address, [])
 
-    def keep(self, tensor: torch.Tensor, its_hash: str) -> Kept:
+    def keep(self, tensor: torch.Tensor, its_hash: str) -> KeptTensor:
         tensor = plain(tensor.detach())
         if its_hash not in self._contents:
             content = self._contents[its_hash] = _Content(its_hash, tensor)
@@ -52,14 +53,14 @@ class Store:
             else:
                 self._write(content)
         like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        return Kept(self._contents[its_hash], like, tensor.device)
+        return KeptTensor(self._contents[its_hash], like, tensor.device)
 
     def before_write(self, tensor: torch.Tensor) -> None:
         at_risk = self._weights.get(_address(tensor), [])
         while at_risk:
             self._write(at_risk.pop())
 
-    def load(self, kept: Kept) -> torch.Tensor:
+    def load(self, kept: KeptTensor) -> torch.Tensor:
         """On the CPU."""
         like, held = kept.like, kept.content.held
         if held is not None:
@@ -81,7 +82,7 @@ class Store:
         content.held = None
 
 
-def as_it_lay(tensor: torch.Tensor, kept: Kept, device: torch.device | str) -> torch.Tensor:
+def as_it_lay(tensor: torch.Tensor, kept: KeptTensor, device: torch.device | str) -> torch.Tensor:
     """With its first strides, since libraries choose a kernel by them."""
     laid_out = torch.empty_strided(kept.like.shape, kept.like.stride(), dtype=tensor.dtype, device=device)
     once = tuple(slice(1 if stride == 0 else None) for stride in kept.like.stride())  # a broadcast repeats its values
@@ -99,22 +100,22 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 class Tape(Watcher):  # type: ignore[no-untyped-call]
-    def __init__(self, store: Store, linear: tuple[type, ...]) -> None:
+    def __init__(self, store: TensorStore, linear: tuple[type, ...]) -> None:
         super().__init__(linear)
         self._store = store
-        self._steps: list[Step] = []
-        self.calls: list[Call] = []  # one for each step, with a `Kept` in the place of each tensor
-        self.results: list[Kept] = []  # the tensors that the function returned
+        self._steps: list[HashedProduct] = []
+        self.calls: list[Sighting] = []  # one for each step, with a `KeptTensor` in the place of each tensor
+        self.results: list[KeptTensor] = []  # the tensors that the function returned
 
-    def record(self, function: Callable[[], Any]) -> Run:
+    def record(self, function: Callable[[], Any]) -> ModelRun:
         with self._kernels.listening(), self:
             result = function()
         with self._our_work():
             tensors = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor) and is_plain(x)]
             self.results = [self._store.keep(x, hash_of(x)) for x in tensors]
-        return Run(self._steps, dict(self._unseen))
+        return ModelRun(self._steps, dict(self._unseen))
 
-    def _on_product(self, call: Call) -> None:
+    def _on_product(self, call: Sighting) -> None:
         step = self._step(call)
         self._hashes.finish()
         kept: Arguments = {

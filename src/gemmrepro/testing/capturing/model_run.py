@@ -1,19 +1,57 @@
-"""A capture as a file. docs/formats.md describes it."""
+"""What is kept of a run so that two can be compared, and its file, which docs/formats.md describes."""
 
 import json
+import math
 import platform
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from gemmrepro import atomic
 from gemmrepro.errors import InputError, missing_dependency, require_version
-from gemmrepro.testing.capturing.calls import Run
+from gemmrepro.judge.judgement import Judgement
+from gemmrepro.testing.capturing.sightings import ModulePlace
 
 FORMAT, VERSION = "gemmrepro-capture", 1
 _MOST_BYTES = 1 << 30
 _LEAST_SIZES = 3  # m, n and k
+
+
+class OperatorCall(NamedTuple):
+    module: str
+    operator: str
+
+
+@dataclass(frozen=True)
+class HashedProduct:
+    """One product of a run. A linear module is one, however many calls it makes."""
+
+    place: ModulePlace
+    call: str
+    shape: tuple[int, ...]  # batches, if any, then m, n and k
+    dtype: str
+    settings: dict[str, Any]
+    hashes: dict[str, str]  # of each input under its role, and of `out`
+    before: tuple[OperatorCall, ...]  # the operators that ran since the last product
+    visit: int = 0
+    is_module: bool = False
+    compiled: bool = False  # it may have run in compiled code, where modules cannot be seen
+    kernels: tuple[str, ...] = ()
+    judgement: Judgement | None = None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The rows, over all batches, and the columns of its output."""
+        return math.prod(self.shape[:-2]), self.shape[-2]
+
+
+@dataclass(frozen=True)
+class ModelRun:
+    steps: list[HashedProduct]
+    unseen: dict[str, int]  # calls that have or may have products, but are no steps, by reason
+    machine: dict[str, str] = field(default_factory=dict)
 
 
 def this_machine() -> dict[str, str]:
@@ -26,11 +64,11 @@ def this_machine() -> dict[str, str]:
     return machine
 
 
-def write_run(path: Path, run: Run) -> None:
+def write_run(path: Path, run: ModelRun) -> None:
     atomic.write_bytes(path, json.dumps({"format": FORMAT, "version": VERSION} | asdict(run)).encode())
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> ModelRun:
     try:
         from pydantic import TypeAdapter, ValidationError  # the rest of `capture` works without it
     except ModuleNotFoundError as error:
@@ -49,7 +87,7 @@ def read_run(path: Path) -> Run:
         raise InputError(f"{path}: this is not a whole saved capture; write one with `recording.save(path)`")
     require_version(path, document.get("version"), VERSION)
     try:
-        run = TypeAdapter(Run).validate_python(document)
+        run = TypeAdapter(ModelRun).validate_python(document)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{path}: it is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
