@@ -13,4 +13,4 @@ def test_scaled_int8_gives_fp32_as_in_a_hunt_and_a_stored_case_keeps_its_meaning
     (tmp_path / "case.yaml").write_text(json.dumps(case))
     assert load_case(tmp_path / "case.yaml").series[0].problem.out_dtype == out_dtype
     hunted = HuntedProduct({"dtype": "int8", "scale_a": "tensor"})
-    assert hunted.problem(hunted.space.smallest_call).out_dtype == "fp32"
+    assert hunted.problem(hunted.space.smallest_point).out_dtype == "fp32"

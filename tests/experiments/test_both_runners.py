@@ -16,10 +16,10 @@ from gemmrepro.cases.case import load_case
 from gemmrepro.experiments.case_targets import targets_of
 from gemmrepro.experiments.hunts import HuntSite
 from gemmrepro.experiments.in_worker import InWorker
-from gemmrepro.hunting.calls import USUAL_REFUSALS
 from gemmrepro.hunting.in_process import InProcess
 from gemmrepro.hunting.product.kernel import call_kernel
 from gemmrepro.hunting.product.operation import HuntedProduct
+from gemmrepro.hunting.running import USUAL_REFUSALS
 from gemmrepro.results.hunts import Hunt
 from gemmrepro.runner.jobs import JobList
 from gemmrepro.runner.worker import HUNTING

@@ -27,7 +27,7 @@ def test_a_search_draws_calls_that_its_one_worker_takes_and_a_case_can_say(targe
     assert len(taken) >= 2
     assert {target.backend_for(call).program(target.problem(call)).key for call in taken} == {target.program.key}
     call = min(taken, key=target.work)
-    np.testing.assert_array_equal(expected_output(target.operands(call)), exact(target.operands(call)))
+    np.testing.assert_array_equal(expected_output(target.call(call)), exact(target.call(call).operands()))
     case = load_case(target.save_case(tmp_path / "case.yaml", call, "values", needs_repeats=False))
     written, drawn = case.series[0].problem, target.problem(call)
     assert (written.without("alpha"), written.alpha) == (drawn.without("alpha"), drawn.alpha)  # a case drops a 1

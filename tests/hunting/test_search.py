@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 from gemmrepro.hunting import trials
-from gemmrepro.hunting.calls import CallResult
-from gemmrepro.hunting.operation import Assessment
+from gemmrepro.hunting.oracle import Assessment
 from gemmrepro.hunting.product.operation import HuntedProduct
+from gemmrepro.hunting.running import CallResult
 from gemmrepro.hunting.search import search
 from gemmrepro.hunting.trials import SearchSettings
 from gemmrepro.hunting.variants import CompiledVariants
@@ -28,7 +28,7 @@ def right(**what_ran):
 
 
 def without_the_last_terms(product, call, count, **what_ran):
-    operands = product.operands(call)
+    operands = product.call(call).operands()
     a, b = operands.a.astype(np.float32), operands.b.astype(np.float32)
     return CallResult("ran", (a[:, :-count] @ b[:-count]).astype(np.float16), **what_ran)
 

@@ -8,7 +8,7 @@ import torch
 
 import gemmrepro
 from gemmrepro.errors import InputError
-from gemmrepro.hunting.operation import Assessment
+from gemmrepro.hunting.oracle import Assessment
 from gemmrepro.hunting.product.operation import HuntedProduct
 
 SMALL = dict.fromkeys("mnk", range(1, 129))

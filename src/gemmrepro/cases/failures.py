@@ -63,9 +63,10 @@ def save_fault(
     folder: Path, fault: FoundFault, product: HuntedProduct, function: Callable[..., Any], device: str
 ) -> Path:
     """The smallest call of a fault that `gemmrepro.hunt` found."""
-    call = fault.smallest
-    problem, operands, allow = as_laid_out(call, product.problem(call)), product.operands(call), product.allowed(call)
-    arguments = {name: call[name] for name in product.space.options}
+    point = fault.smallest
+    call, allow = product.call(point), product.allowed(point)
+    problem, operands = as_laid_out(point, call), call.operands()
+    arguments = {name: point[name] for name in product.space.options}
     outputs = {}
     if fault.output is not None:
         outputs["saved"] = fault.output
@@ -74,7 +75,7 @@ def save_fault(
     code = _implementation(function, "torch", device, folder)
     # A worker tells a function of any activation, and never of the output's format. A hunt does both where they vary.
     lacks_activation = code and problem.activation and "activation" not in inspect.signature(function).parameters
-    if lacks_activation or ("out_dtype" in product.space.varied and not call.get("out")):
+    if lacks_activation or ("out_dtype" in product.space.varied and not point.get("out")):
         code = None
     if code:
         name = function.__name__.strip("_")[:64]

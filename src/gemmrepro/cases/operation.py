@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gemmrepro.cases.problem import NUMBERS, Sweeps
-from gemmrepro.hunting.product.problems import usual_output
+from gemmrepro.hunting.product.output_format import usual_output
 from gemmrepro.operation.complex import as_real, is_complex
 from gemmrepro.operation.formats import FORMATS
 from gemmrepro.operation.operands import SIDES, Operands, companions

@@ -18,7 +18,7 @@ from gemmrepro.backends.base import WITH_SECRETS
 from gemmrepro.cases.case import case_from
 from gemmrepro.cases.model import VERSION
 from gemmrepro.errors import InputError
-from gemmrepro.hunting.product.problems import usual_output
+from gemmrepro.hunting.product.output_format import usual_output
 from gemmrepro.operation.files import save_tensors
 from gemmrepro.operation.formats import FORMATS, Array
 from gemmrepro.operation.groups import output_shape

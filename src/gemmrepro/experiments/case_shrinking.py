@@ -12,11 +12,12 @@ from gemmrepro.cases.series import sources_of
 from gemmrepro.cases.source import OutOfRange, Source
 from gemmrepro.experiments.reduced import Reduced, Reductions
 from gemmrepro.experiments.subjects import Subject, Workers
-from gemmrepro.hunting.calls import HuntCall
-from gemmrepro.hunting.product.oracle import assess_ordinary
+from gemmrepro.hunting.oracle import assess
 from gemmrepro.hunting.shrinking import shrink
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.runner.inputs import Tensor, Tensors
+from gemmrepro.judge.product_operation import PRODUCT
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.jobs import Point
 
 
@@ -37,10 +38,10 @@ class CaseFailure:
         return (self.kind, self.code) == (first.kind, first.code) and terms_agree
 
 
-class _FailingCall(NamedTuple):
+class _FailingPoint(NamedTuple):
     """All that the hunt's shrinker reads of a failure."""
 
-    call: HuntCall
+    point: SearchPoint
 
 
 class Shrinker:
@@ -59,41 +60,43 @@ class Shrinker:
         self._original = workers.inputs.of(subject.series, subject.point, subject.job)
         self.obstacle = ""  # why the last product that did not fail may not be right either
 
-    def tensors(self, reduced: Reduced) -> Tensors:
+    def call(self, reduced: Reduced) -> Problem:
+        """With its values."""
         problem = reduced.problem
         recipes = {
-            name: Source(**x).recipe(name, problem.format_of(name), set())
-            for name, x in reduced.data.items()
-            if x is not None
+            name: Source(**source).recipe(name, problem.format_of(name), set())
+            for name, source in reduced.data.items()
+            if source is not None
         }
-        point = Point("", {"sparsity": reduced.sparsity})
-        tensors = self._workers.inputs.of(replace(self.subject.series, problem=problem, recipes=recipes), point)
+        series = replace(self.subject.series, problem=problem, recipes=recipes)
+        drawn = self._workers.inputs.of(series, Point("", {"sparsity": reduced.sparsity}))
+        values = {name: drawn[name].array for name in recipes}
         for name in reduced.data.keys() - recipes.keys():
             whole, shape = self._original[name].array, problem.shape_of(name)
             # Without batches it has fewer dimensions, and is the corner of the first batch.
             corner = tuple(map(slice, (1,) * (whole.ndim - len(shape)) + shape))
-            tensors[name] = Tensor.of(np.asarray(whole[corner]).reshape(shape))
-        return tensors
+            values[name] = np.asarray(whole[corner]).reshape(shape)
+        return problem.with_values(values)
 
     def failure(self, reduced: Reduced) -> CaseFailure | None:
         """A crash, a write outside the output, a defect or a forbidden narrow step, in any repeat."""
         try:
-            tensors = self.tensors(reduced)
+            call = self.call(reduced)
         except OutOfRange:  # the plainer values do not suit a format
             return None
         for _ in range(self._workers.repeats):
-            result = self._workers.run(self.subject, reduced.problem, tensors)
+            result = self._workers.run(self.subject, call)
             if result.status == "refused":
                 self.obstacle = result.message
                 return None
             if result.status != "ran" or result.output is None:
                 return CaseFailure(result.status, result.message, result.code)
-            operands, allow = tensors.operands(), self.subject.job.permitted
-            assessment = assess_ordinary(operands, result.output, allow)
+            allow = self.subject.job.permitted
+            assessment = assess(PRODUCT, call, result.output, allow)
             if assessment.decision == "fail":  # the written case will get the judge's whole attention
-                assessment = assess_ordinary(operands, result.output, allow, explain=True)
+                assessment = assess(PRODUCT, call, result.output, allow, explain=True)
             if assessment.decision == "fail" and assessment.judgement:
-                return _failure_of(assessment.judgement, reduced.problem.k)
+                return _failure_of(assessment.judgement, call.k)
             if assessment.decision == "undecided":
                 self.obstacle = f"inconclusive: {assessment.cause}"
         return None
@@ -101,20 +104,20 @@ class Shrinker:
     def shrink(self, first: CaseFailure, seconds: float) -> tuple[Reduced, CaseFailure, bool]:
         """The smallest found, how it fails, and whether every step had been tried when time ran out."""
         reductions, deadline = Reductions(self.start), time.monotonic() + seconds
-        failures: dict[str, CaseFailure | None] = {repr(self.start): first}  # several calls can give one product
+        failures: dict[str, CaseFailure | None] = {repr(self.start): first}  # several points can give one product
 
-        def attempt(call: HuntCall) -> _FailingCall | None:
-            reduced = reductions.apply(call)
+        def attempt(point: SearchPoint) -> _FailingPoint | None:
+            reduced = reductions.apply(point)
             if repr(reduced) not in failures and time.monotonic() < deadline:
                 failures[repr(reduced)] = self.failure(reduced)
             failure = failures.get(repr(reduced))
-            return _FailingCall(call) if failure and failure.resembles(first) else None
+            return _FailingPoint(point) if failure and failure.resembles(first) else None
 
         space = reductions.space
         # Rows and columns go first, since they make every later trial cheap.
         lines_only = replace(space, sizes=space.sizes | {"k": space.sizes["k"][-1:]}, choices={})
-        narrow = shrink(lines_only, _FailingCall(reductions.unreduced), attempt)
-        reduced = reductions.apply(shrink(space, narrow, attempt).call)
+        narrow = shrink(lines_only, _FailingPoint(reductions.unreduced), attempt)
+        reduced = reductions.apply(shrink(space, narrow, attempt).point)
         return reduced, failures.get(repr(reduced)) or first, time.monotonic() < deadline
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from gemmrepro.errors import InputError
 from gemmrepro.experiments.side_by_side import Budget, Task, run_tasks
 from gemmrepro.experiments.target import Target
-from gemmrepro.hunting.calls import HuntCall
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.results.hunts import Hunt, Searched, StoredFault
 from gemmrepro.runner.launch import Launch, Unavailable
 from gemmrepro.runner.machine import Machine
@@ -70,7 +70,7 @@ def repeat(targets: Sequence[Target], hunts: Sequence[Hunt], site: HuntSite, wor
     tasks, outcomes = {}, {}
     for fault, (target, call) in sorted(wanted.items(), key=lambda item: item[1][0].name):
         if isinstance(launch := launches[target.name], Launch):
-            tasks[fault] = Task(target, launch, seed=0, only=target.space.smallest_call.having(**call))
+            tasks[fault] = Task(target, launch, seed=0, only=target.space.smallest_point.having(**call))
         else:
             outcomes[fault] = Searched(name=target.name, status="not-run", reason=launch.reason)
     budget = Budget(math.inf, workers, site.project.config.timeout)
@@ -107,7 +107,7 @@ def _merged(copies: list[Searched]) -> Searched:
 def _with_case(target: Target, fault: StoredFault, number: int, folder: Path) -> StoredFault:
     name, case = f"{target.name}-{number}", ""
     with suppress(InputError):  # the call is past a case's limits
-        wanted, call = folder / "cases" / f"{name}.yaml", HuntCall.of(fault.call)
+        wanted, call = folder / "cases" / f"{name}.yaml", SearchPoint.of(fault.call)
         path = target.save_case(wanted, call, fault.kind, needs_repeats=fault.needs_repeats)
         case = os.path.relpath(path, folder)
     return fault.model_copy(update={"name": name, "case": case})

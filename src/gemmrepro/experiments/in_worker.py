@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from gemmrepro.experiments.target import Target
-from gemmrepro.hunting.calls import CallResult, HuntCall
+from gemmrepro.hunting.running import CallResult
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.operation.formats import Array
 from gemmrepro.runner.inputs import Tensors
 from gemmrepro.runner.jobs import Implementation
@@ -24,13 +25,13 @@ class InWorker:
             target.name, target.name, "", backend.backend, target.program.key, {}, "", backend.env
         )
 
-    def __call__(self, call: HuntCall) -> CallResult:
+    def __call__(self, point: SearchPoint) -> CallResult:
         target = self._target
-        problem, backend = target.problem(call), target.backend_for(call)
-        if reason := backend.unsupported(problem):
+        call, backend = target.call(point), target.backend_for(point)
+        if reason := backend.unsupported(call):
             return CallResult("refused", message=reason)
-        job = replace(self._job, options=backend.worker_options(problem))
-        reply, out = self._pool.compute(job, problem, Tensors.of(problem, target.operands(call).tensors()), timed=0)
+        job = replace(self._job, options=backend.worker_options(call))
+        reply, out = self._pool.compute(job, call, Tensors.of(call, call.values), timed=0)
         # A hunt is stored and shown on a page, and a program's own text may hold a secret.
         return result_of(reply | {"reason": public_reason(reply, job, target.program)}, out, target.refusals)
 

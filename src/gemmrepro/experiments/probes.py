@@ -12,14 +12,13 @@ import numpy as np
 
 from gemmrepro.experiments.subjects import Subject, Workers
 from gemmrepro.hunting.product import oracle
-from gemmrepro.hunting.product.inputs import ExactPattern, Inexact, Window, cannot_round, exact_operands, most_terms
+from gemmrepro.hunting.product.inputs import ExactPattern, Inexact, Window, cannot_round, most_terms, with_exact_values
 from gemmrepro.judge.judgement import Where
 from gemmrepro.operation.activations import ACTIVATIONS
 from gemmrepro.operation.floats import limits
 from gemmrepro.operation.formats import FORMATS, Array, is_integer
 from gemmrepro.operation.operands import OPERANDS, SIDES
 from gemmrepro.operation.problem import Problem
-from gemmrepro.runner.inputs import Tensors
 from gemmrepro.testing.checking.wording import places
 
 _MOST_WINDOWS = 1024
@@ -141,19 +140,18 @@ class _Prober:
 
     def _wrong_output(self, pattern: ExactPattern) -> _WrongOutput | None:
         """From the first repeat that the hunt's oracle fails."""
-        problem, allow = self._problem, self._subject.job.permitted
-        operands = exact_operands(problem, 0, pattern, self._zeros_of_a)
-        tensors, expected = Tensors.of(problem, operands.tensors()), oracle.expected_output(operands)
+        call = with_exact_values(self._problem, 0, pattern, self._zeros_of_a)
+        expected, allow = oracle.expected_output(call), self._subject.job.permitted
         for _ in range(self._workers.repeats):
-            result = self._workers.run(self._subject, problem, tensors)
+            result = self._workers.run(self._subject, call)
             if result.status == "refused":
                 raise _Stopped(ProbeOutcome("not-run" if result.code == "not-run" else "unsupported", result.message))
             if result.output is None or result.status == "overrun":
                 raise _Stopped(ProbeOutcome("defect" if result.status == "overrun" else "failed", result.message))
             out = result.output
-            assessment = oracle.assess_exact(operands, out, expected, allow, cannot_round=cannot_round(problem))
+            assessment = oracle.assess_exact(call, out, expected, allow, cannot_round=cannot_round(call))
             if assessment.decision == "fail":
-                return _WrongOutput(out, expected, oracle.misses(operands, out, expected))
+                return _WrongOutput(out, expected, oracle.misses(call, out, expected))
             if assessment.decision == "undecided":
                 self._undecided = assessment.cause
         return None

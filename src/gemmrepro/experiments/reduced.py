@@ -1,7 +1,7 @@
 """A case's product under reduction.
 
 The hunt's shrinker does the reducing. It knows only sizes, and choices whose first value is the plainest. So each way
-to make a product plainer is a choice between taking it and not, and a `HuntCall` says which are taken.
+to make a product plainer is a choice between taking it and not, and a `SearchPoint` says which are taken.
 """
 
 from collections.abc import Callable
@@ -10,8 +10,7 @@ from functools import partial
 from typing import Any
 
 from gemmrepro.cases.saving import Document
-from gemmrepro.hunting.calls import HuntCall
-from gemmrepro.hunting.space import Sizes, Space
+from gemmrepro.hunting.space import AllowedSizes, SearchPoint, Space
 from gemmrepro.operation.formats import FORMATS, is_integer
 from gemmrepro.operation.operands import OPERANDS, SIDES, Side, companions
 from gemmrepro.operation.problem import Problem
@@ -41,28 +40,28 @@ class Reductions:
             choices["batches"] = (0, *_counts(problem.batch))
         choices |= dict.fromkeys(self._steps, (True, False))
         n_step, k_step = 2 if problem.is_gated else 1, 4 if problem.two_of_four else 1
-        sizes: dict[str, Sizes] = {
+        sizes: dict[str, AllowedSizes] = {
             "m": range(1, problem.m + 1),
             "n": range(n_step, problem.n + 1, n_step),
             "k": range(min(k_step, problem.k), problem.k + 1, k_step),
         }
         self.space = Space(sizes, choices)
-        self.unreduced = HuntCall({name: values[-1] for name, values in (*sizes.items(), *choices.items())})
+        self.unreduced = SearchPoint({name: values[-1] for name, values in (*sizes.items(), *choices.items())})
 
-    def apply(self, call: HuntCall) -> Reduced:
-        reduced = self._start.having(m=call["m"], n=call["n"], k=call["k"])
+    def apply(self, point: SearchPoint) -> Reduced:
+        reduced = self._start.having(m=point["m"], n=point["n"], k=point["k"])
         problem = reduced.problem
         if problem.group_ends and problem.groups_cut:
-            ends = problem.group_ends[: call["groups"]]  # the lines of the others are left in no group
-            reduced = reduced.having(group_ends=tuple(min(end, call[problem.groups_cut]) for end in ends))
-        if call.get("batches"):
-            reduced = reduced.having(batch=call["batches"])
+            ends = problem.group_ends[: point["groups"]]  # the lines of the others are left in no group
+            reduced = reduced.having(group_ends=tuple(min(end, point[problem.groups_cut]) for end in ends))
+        if point.get("batches"):
+            reduced = reduced.having(batch=point["batches"])
         elif problem.batch:
             extras = {name: replace(extra, stacked=False) for name, extra in problem.extras.items()}
             reduced = reduced.having(batch=None, shared_b=False, extras=extras)
         # Of steps that change the same thing, the plainest is listed first. It must have the last word.
         for name, step in reversed(self._steps.items()):
-            if call[name]:
+            if point[name]:
                 reduced = step(reduced)
         return reduced
 

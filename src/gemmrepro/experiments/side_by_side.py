@@ -24,9 +24,10 @@ from threadpoolctl import threadpool_limits
 from gemmrepro.errors import InputError
 from gemmrepro.experiments.in_worker import InWorker
 from gemmrepro.experiments.target import Target
-from gemmrepro.hunting.calls import CallResult, HuntCall
 from gemmrepro.hunting.found import Found
+from gemmrepro.hunting.running import CallResult
 from gemmrepro.hunting.search import search
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.hunting.trials import SearchSettings
 from gemmrepro.machine import cores
 from gemmrepro.results.hunts import Searched, StoredFault
@@ -46,7 +47,7 @@ class Task:
     target: Target
     launch: Launch
     seed: int
-    only: HuntCall | None = None  # the one call to make, in place of a search
+    only: SearchPoint | None = None  # the one call to make, in place of a search
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def _run_share(tasks: Sequence[Task], budget: Budget, pipe: Connection) -> None:
             try:
                 pool.allow_for_loading()
                 if task.only is None and time.monotonic() < deadline:
-                    InWorker(task.target, pool)(task.target.space.smallest_call)  # so that all tasks share its start
+                    InWorker(task.target, pool)(task.target.space.smallest_point)  # so that all tasks share its start
                 seconds = (deadline - time.monotonic()) / (len(tasks) - place)
                 pipe.send(_searched(task, pool, replace(budget, seconds=seconds), pipe))
             except BrokenPipeError:  # the parent was killed
@@ -147,9 +148,9 @@ def _searched(task: Task, pool: WorkerPool, budget: Budget, pipe: Connection) ->
         return Searched(name=target.name, status="not-run", reason="the time ran out before its worker was ready")
     in_worker, statuses = InWorker(target, pool), Counter[str]()
 
-    def run(call: HuntCall) -> CallResult:
+    def run(point: SearchPoint) -> CallResult:
         nonlocal sent
-        result = in_worker(call)
+        result = in_worker(point)
         statuses[result.status] += 1
         if time.monotonic() - sent >= _SECONDS_BETWEEN_COUNTS:
             pipe.send(statuses)

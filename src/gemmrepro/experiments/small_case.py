@@ -26,15 +26,15 @@ def write_small_case(path: Path, case: Case, shrinker: Shrinker, reduced: Reduce
 
 def _sources(folder: Path, shrinker: Shrinker, reduced: Reduced) -> dict[str, Document]:
     """Values that came from a file stay in one, since a bundle publishes all that a case spells out."""
-    tensors, recipes = shrinker.tensors(reduced), shrinker.subject.series.recipes
+    values, recipes = shrinker.call(reduced).values, shrinker.subject.series.recipes
     sources, filed = {}, {}
     for name, source in reduced.data.items():
         if source is not None:
             sources[name] = source
-        elif recipes[name].kind != "file" and _can_be_spelled_out(tensors[name].array):
-            sources[name] = {"values": tensors[name].array.astype(float).tolist()}
+        elif recipes[name].kind != "file" and _can_be_spelled_out(values[name]):
+            sources[name] = {"values": values[name].astype(float).tolist()}
         else:
-            filed[name] = tensors[name].array
+            filed[name] = values[name]
     return sources | (store(folder, "inputs", filed) if filed else {})
 
 

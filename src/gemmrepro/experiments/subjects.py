@@ -10,7 +10,7 @@ from gemmrepro.backends import Backend
 from gemmrepro.cases.case import Case
 from gemmrepro.errors import InputError
 from gemmrepro.experiments.in_worker import result_of
-from gemmrepro.hunting.calls import CallResult
+from gemmrepro.hunting.running import CallResult
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.inputs import Inputs, Tensors
 from gemmrepro.runner.jobs import Implementation, Point, Series
@@ -79,14 +79,15 @@ class Workers:
         self.calls = 0
         self._pool, self._unavailable = pool, unavailable
 
-    def run(self, subject: Subject, problem: Problem, tensors: Tensors) -> CallResult:
+    def run(self, subject: Subject, call: Problem) -> CallResult:
+        """The call has its values."""
         if absent := self._unavailable.get(subject.job.program):
             return CallResult("refused", message=absent.reason, code="not-run")
-        if reason := subject.backend.unsupported(problem):
+        if reason := subject.backend.unsupported(call):
             return CallResult("refused", message=reason, code="unsupported")
         self.calls += 1
-        job = replace(subject.job, options=subject.job.options | subject.backend.choices(problem))
-        return result_of(*self._pool.compute(job, problem, tensors, timed=0))
+        job = replace(subject.job, options=subject.job.options | subject.backend.choices(call))
+        return result_of(*self._pool.compute(job, call, Tensors.of(call, call.values), timed=0))
 
 
 @contextmanager

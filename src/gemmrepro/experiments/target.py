@@ -13,9 +13,10 @@ from gemmrepro.backends import Backend
 from gemmrepro.cases.failures import fault_fields
 from gemmrepro.cases.saving import describe_backend, save_product
 from gemmrepro.cases.series import MAX_ELEMENTS
-from gemmrepro.hunting.calls import USUAL_REFUSALS, HuntCall
 from gemmrepro.hunting.product.operation import HuntedProduct
 from gemmrepro.hunting.product.problems import as_laid_out, problem_of
+from gemmrepro.hunting.running import USUAL_REFUSALS
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.operation.formats import FORMATS, Array, is_integer
 from gemmrepro.operation.operands import companions, spell_shape
 from gemmrepro.operation.problem import Problem
@@ -48,23 +49,23 @@ class Target(HuntedProduct):
 
     @cached_property
     def smallest_problem(self) -> Problem:
-        return self.problem(self.space.smallest_call)
+        return self.problem(self.space.smallest_point)
 
     @cached_property
     def program(self) -> Program:
         """It serves every call, so the keywords must not vary what a backend compiles in."""
         return self.backend.program(self.smallest_problem)
 
-    def backend_for(self, call: HuntCall) -> Backend:
-        changed = {name: call[name] for name in self.options if call[name] != getattr(self.backend, name)}
+    def backend_for(self, point: SearchPoint) -> Backend:
+        changed = {name: point[name] for name in self.options if point[name] != getattr(self.backend, name)}
         return self.backend.model_copy(update=changed)
 
-    def allowed(self, call: HuntCall) -> list[str] | None:
-        steps = self.backend_for(call).permitted(self.problem(call))
+    def allowed(self, point: SearchPoint) -> list[str] | None:
+        steps = self.backend_for(point).permitted(self.problem(point))
         return None if steps is None else sorted(steps)
 
-    def problem(self, call: HuntCall) -> Problem:
-        problem = problem_of(call)
+    def problem(self, point: SearchPoint) -> Problem:
+        problem = problem_of(point)
         extras, numbers = dict(problem.extras), problem.numbers | dict(self.zero_points)
         for name in extras.keys() & self.formats.keys():
             dtype = problem.dtype if self.formats[name] == "a" else self.formats[name]
@@ -76,29 +77,32 @@ class Target(HuntedProduct):
         step = 1 if is_integer(FORMATS[problem.out_dtype]) else _SCALAR_STEP
         for name in numbers.keys() & {"alpha", "beta"}:
             numbers[name] = float(round(numbers[name] / step) * step)
-        return as_laid_out(call, replace(problem, extras=extras, numbers=numbers, shared_b=shares_b))
+        return as_laid_out(point, replace(problem, extras=extras, numbers=numbers, shared_b=shares_b))
 
-    def zeros_of_a(self, call: HuntCall) -> Array | None:
-        if not call.get(_ZEROS):
+    def zeros_of_a(self, point: SearchPoint) -> Array | None:
+        if not point.get(_ZEROS):
             return None
-        percentiles = np.random.default_rng([call.seed, 1]).integers(0, 100, self.problem(call).shape_of("a"), np.uint8)
-        zeros: Array = percentiles < call[_ZEROS]
+        percentiles = np.random.default_rng([point.seed, 1]).integers(
+            0, 100, self.problem(point).shape_of("a"), np.uint8
+        )
+        zeros: Array = percentiles < point[_ZEROS]
         return zeros
 
-    def admits(self, call: HuntCall) -> bool:
+    def admits(self, point: SearchPoint) -> bool:
         """A worker and a case also hold the gap after the last line of a matrix with a huge stride."""
-        if not super().admits(call):
+        if not super().admits(point):
             return False
-        for place in self.placements(call).values():
+        for place in self.placements(point).values():
             elements = place.offset + math.prod(place.shape[:-2]) * place.lines * place.line_stride
             if place.is_huge and elements > min(MAX_ELEMENTS, _MOST_BYTES // place.itemsize):
                 return False
         return True
 
-    def save_case(self, path: Path, call: HuntCall, kind: str, *, needs_repeats: bool) -> Path:
+    def save_case(self, path: Path, point: SearchPoint, kind: str, *, needs_repeats: bool) -> Path:
         """`kind` says how the call fails."""
         name = self.name.replace("+", "-")[:64]  # a control's name has a plus sign, which a case's cannot
-        implementations = {name: describe_backend(self.backend_for(call), path.parent)}
-        title = f"{name} fails at {spell_shape(self.shape(call))}"
+        implementations = {name: describe_backend(self.backend_for(point), path.parent)}
+        title = f"{name} fails at {spell_shape(self.shape(point))}"
         fields = fault_fields(name, kind, needs_repeats=needs_repeats)
-        return save_product(path, title, self.problem(call), self.operands(call), {}, implementations, fields=fields)
+        call = self.call(point)
+        return save_product(path, title, call, call.operands(), {}, implementations, fields=fields)

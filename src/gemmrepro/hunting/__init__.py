@@ -1,8 +1,8 @@
 """The search for calls that a kernel gets wrong. Read it in this order.
 
-calls.py, space.py   one call, and the calls that are to be searched
+space.py             the calls that are to be searched. A point of that space fixes one call
 operation.py         what the search needs to know of an operation. product/ has that for a matrix product
-trials.py            makes a call, has its output decided, and keeps the record
+trials.py            has a call run (running.py) and its output decided (oracle.py), and keeps the record
 search.py            chooses the next call, with drawing.py, following.py and variants.py
 investigation.py     looks into a new failure, with shrinking.py
 suspects.py          the faults so far, whose rules come from quantities.py, conditions.py and rules.py

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from gemmrepro.errors import InputError, missing_dependency
-from gemmrepro.hunting.calls import USUAL_REFUSALS, HuntCall
 from gemmrepro.hunting.found import Found, FoundFault
 from gemmrepro.hunting.operation import HuntedOperation
 from gemmrepro.hunting.product.operation import HuntedProduct
+from gemmrepro.hunting.running import USUAL_REFUSALS
 from gemmrepro.hunting.search import search
-from gemmrepro.hunting.space import whole_number, without_numpy
+from gemmrepro.hunting.space import SearchPoint, whole_number, without_numpy
 from gemmrepro.hunting.trials import SearchSettings
 from gemmrepro.simulation.steps import read_allow
 
@@ -88,14 +88,14 @@ def _read_refusals(given: Any) -> tuple[type[Exception], ...]:
     return classes
 
 
-def _read_only(operation: HuntedOperation, only: Any) -> HuntCall:
-    if not isinstance(only, Mapping) or not only.keys() >= set(operation.shape_axes):
-        example = dict.fromkeys(operation.shape_axes, 1)
+def _read_only(hunted: HuntedOperation, only: Any) -> SearchPoint:
+    if not isinstance(only, Mapping) or not only.keys() >= set(hunted.shape_axes):
+        example = dict.fromkeys(hunted.shape_axes, 1)
         raise InputError(f"`only` must be a fault's `call`, such as {example}")
-    call = operation.space.call_of(only)
-    if not operation.admits(call):
+    point = hunted.space.point_of(only)
+    if not hunted.admits(point):
         raise InputError("`only` has sizes that do not go with its other values")
-    return call
+    return point
 
 
 def _write_case(

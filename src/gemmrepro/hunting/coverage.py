@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from random import Random
 
-from gemmrepro.hunting.calls import HuntCall
 from gemmrepro.hunting.drawing import ALIGNMENTS, MOST_WORK, stretched
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.hunting.trials import Trials, TriedCall, UndecidedCall
 from gemmrepro.operation.operands import spell_shape
 
@@ -29,8 +29,8 @@ _MOST_UNDECIDED = 0.1  # of all outputs
 class Reach:
     """Stretches one size of a call that was right. That is how sizes past 2^16 stay quick, even on a CPU."""
 
-    def __init__(self, trials: Trials, random: Random, attempt: Callable[[HuntCall], TriedCall | None]) -> None:
-        self._trials, self._operation, self._random, self._attempt = trials, trials.operation, random, attempt
+    def __init__(self, trials: Trials, random: Random, attempt: Callable[[SearchPoint], TriedCall | None]) -> None:
+        self._trials, self._hunted, self._random, self._attempt = trials, trials.hunted, random, attempt
         sizes = trials.space.sizes
         self._long_axes = [axis for axis in sizes if sizes[axis][-1] > _LEAST_STRETCHED]
         self.unreached = [axis for axis in sizes if sizes[axis][-1] > FAR]  # no call past `FAR` has been decided
@@ -40,7 +40,7 @@ class Reach:
         self._seconds = 0.0
 
     def note(self, tried: TriedCall) -> None:
-        self.unreached = [axis for axis in self.unreached if tried.call[axis] <= FAR]
+        self.unreached = [axis for axis in self.unreached if tried.point[axis] <= FAR]
 
     @property
     def wanted_axes(self) -> list[str]:
@@ -51,7 +51,7 @@ class Reach:
 
     def obstacle(self, axis: str) -> str:
         """Why an axis could not be reached in any time. Empty if there is no such reason."""
-        if sum(call[axis] > FAR for call in self._trials.refused) >= _FEWEST_REFUSED:
+        if sum(point[axis] > FAR for point in self._trials.refused) >= _FEWEST_REFUSED:
             return "where the kernel refused every call"
         return "since the other sizes make such a call too large" if axis in self._too_large else ""
 
@@ -82,14 +82,14 @@ class Reach:
         self, axis: str, past: int, alignments: Sequence[int], most_work: int, *, is_ordinary: bool = False
     ) -> bool:
         """Whether it found a call to make."""
-        operation, random, started = self._operation, self._random, self._trials.seconds
-        models = [each.call for each in self._trials.record[-_RECENT:] if each.call.exact and not each.wrong]
+        hunted, random, started = self._hunted, self._random, self._trials.seconds
+        models = [each.point for each in self._trials.record[-_RECENT:] if each.point.exact and not each.wrong]
         for draw in range(_DRAWS):
-            model = random.choice(models) if models and draw < _DRAWS / 2 else operation.draw(random)
-            call = stretched(operation, random, model, axis, past, alignments)
-            call = operation.normalised(operation.on_ordinary_data(call) if is_ordinary else call)
-            if call[axis] > past and operation.admits(call) and operation.work(call) <= most_work:
-                self._attempt(call)
+            model = random.choice(models) if models and draw < _DRAWS / 2 else hunted.draw(random)
+            point = stretched(hunted, random, model, axis, past, alignments)
+            point = hunted.normalised(hunted.on_ordinary_data(point) if is_ordinary else point)
+            if point[axis] > past and hunted.admits(point) and hunted.work(point) <= most_work:
+                self._attempt(point)
                 self._seconds += self._trials.seconds - started
                 return True
         return False
@@ -97,7 +97,7 @@ class Reach:
 
 def largest_sizes(trials: Trials) -> dict[str, int]:
     """By axis, among the calls that were decided."""
-    return {axis: max((each.call[axis] for each in trials.record), default=0) for axis in trials.space.sizes}
+    return {axis: max((each.point[axis] for each in trials.record), default=0) for axis in trials.space.sizes}
 
 
 def refusing_gap(trials: Trials) -> str:
@@ -115,8 +115,8 @@ def gaps(trials: Trials, reach: Reach, doubts: Sequence[UndecidedCall]) -> list[
     """Why a search that found no fault is no pass."""
     found = []
     checked, undecided = len(trials.record), len(trials.undecided)
-    ordinary = sum(not each.call.exact for each in trials.record)
-    ordinary_undecided = sum(not each.call.exact for each in trials.undecided)
+    ordinary = sum(not each.point.exact for each in trials.record)
+    ordinary_undecided = sum(not each.point.exact for each in trials.undecided)
     if checked < _FEWEST_CHECKED:
         found.append(f"only {checked} outputs were checked, and a pass needs {_FEWEST_CHECKED}. Give more time.")
     elif not ordinary:
@@ -135,7 +135,7 @@ def gaps(trials: Trials, reach: Reach, doubts: Sequence[UndecidedCall]) -> list[
 def undecided_gap(trials: Trials, example: UndecidedCall) -> str:
     count = len(trials.undecided)
     calls = "one call was" if count == 1 else f"{count:,} calls were"
-    return f"{calls} not decided. At {spell_shape(trials.operation.shape(example.call))}: {example.cause}"
+    return f"{calls} not decided. At {spell_shape(trials.hunted.shape(example.point))}: {example.cause}"
 
 
 def left_out(trials: Trials, reach: Reach) -> list[str]:
@@ -146,8 +146,8 @@ def left_out(trials: Trials, reach: Reach) -> list[str]:
             found.append(f"{trials.quantity(axis).label} past {FAR:,}, {obstacle}.")
     refused_share = len(trials.refused) / max(trials.tried, 1)
     for name in trials.space.varied:
-        checked = {each.call[name] for each in trials.record}
-        counts = Counter(call[name] for call in trials.refused if call[name] not in checked)
+        checked = {each.point[name] for each in trials.record}
+        counts = Counter(point[name] for point in trials.refused if point[name] not in checked)
         if values := [repr(value) for value, count in counts.items() if refused_share**count < _CHANCE]:
             found.append(f"{name} = {' or '.join(values)}, where the kernel refused every call.")
     return found

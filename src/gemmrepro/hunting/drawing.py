@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from random import Random
 from typing import Any
 
-from gemmrepro.hunting.calls import HuntCall
 from gemmrepro.hunting.layouts import GAPS, round_up
 from gemmrepro.hunting.operation import HuntedOperation
-from gemmrepro.hunting.space import Space
+from gemmrepro.hunting.space import SearchPoint, Space
 
 TILES = (8, 16, 32, 64, 128, 256)
 # A call that is made from another is given no more work than this, which takes a CPU about a tenth of a second.
@@ -40,9 +39,9 @@ def draw_size(space: Space, random: Random, axis: str, end: int, step: int) -> i
     return space.nearest(axis, size) if allowed[0] <= size <= allowed[-1] else random.choice(allowed[:end])
 
 
-def draw_choices(operation: HuntedOperation, random: Random, step: int) -> dict[str, Any]:
+def draw_choices(hunted: HuntedOperation, random: Random, step: int) -> dict[str, Any]:
     """With no huge stride, since whether one fits depends on the sizes."""
-    space = operation.space
+    space = hunted.space
     choices = dict(space.plainest)
     is_plain = random.random() < _PLAIN_SHARE
     for name in space.varied:
@@ -52,28 +51,28 @@ def draw_choices(operation: HuntedOperation, random: Random, step: int) -> dict[
             if not is_plain and random.random() < _CHANGED_SHARE:
                 aligned = [gap for gap in values[1:] if kind in GAPS and gap % min(step, 16) == 0]
                 choices[name] = random.choice(aligned if aligned and random.random() < 0.5 else values[1:])
-        elif name in operation.data_choices and values == (False, True):
+        elif name in hunted.data_choices and values == (False, True):
             choices[name] = random.random() < _CHANGED_SHARE
         elif kind != "huge":
             choices[name] = random.choice(values)
     return choices
 
 
-def neighbour(operation: HuntedOperation, random: Random, call: HuntCall) -> HuntCall:
+def neighbour(hunted: HuntedOperation, random: Random, point: SearchPoint) -> SearchPoint:
     """The call with new data and one thing changed, so that a change in its outcome has one cause."""
-    space = operation.space
-    call = call.having(seed=random.getrandbits(32))
+    space = hunted.space
+    point = point.having(seed=random.getrandbits(32))
     if space.varied and random.random() < _NEW_CHOICE_SHARE:
         name = random.choice(space.varied)
-        others = [value for value in space.choices[name] if value != call[name]]
-        return call.having(**{name: others[0] if random.random() < 0.5 else random.choice(others)})
+        others = [value for value in space.choices[name] if value != point[name]]
+        return point.having(**{name: others[0] if random.random() < 0.5 else random.choice(others)})
     axis = random.choice([axis for axis, sizes in space.sizes.items() if len(sizes) > 1] or list(space.sizes))
-    changed = call.having(**{axis: other_size(space, random, axis, call[axis])})
-    return changed if is_affordable(operation, changed, call) else call
+    changed = point.having(**{axis: other_size(space, random, axis, point[axis])})
+    return changed if is_affordable(hunted, changed, point) else point
 
 
-def is_affordable(operation: HuntedOperation, call: HuntCall, origin: HuntCall) -> bool:
-    return operation.work(call) <= max(MOST_WORK, operation.work(origin))
+def is_affordable(hunted: HuntedOperation, point: SearchPoint, origin: SearchPoint) -> bool:
+    return hunted.work(point) <= max(MOST_WORK, hunted.work(origin))
 
 
 def other_size(space: Space, random: Random, axis: str, size: int) -> int:
@@ -90,30 +89,30 @@ def other_size(space: Space, random: Random, axis: str, size: int) -> int:
 
 
 def stretched(
-    operation: HuntedOperation, random: Random, model: HuntCall, axis: str, past: int, alignments: Sequence[int]
-) -> HuntCall:
+    hunted: HuntedOperation, random: Random, model: SearchPoint, axis: str, past: int, alignments: Sequence[int]
+) -> SearchPoint:
     """The model with one size beyond `past`, and aligned as it was. The others are cut, so that it stays quick."""
     room = _SEVERAL_TILES if random.random() < 0.75 else past
     beyond = _telling_size(random, room, math.gcd(model[axis] or 1, TILES[-1]))
-    call = operation.space.resized(model, axis, past + beyond).having(seed=random.getrandbits(32))
-    return lightened(operation, random, call, axis, alignments)
+    point = hunted.space.resized(model, axis, past + beyond).having(seed=random.getrandbits(32))
+    return lightened(hunted, random, point, axis, alignments)
 
 
 def lightened(
-    operation: HuntedOperation, random: Random, call: HuntCall, kept_axis: str, alignments: Sequence[int] = ALIGNMENTS
-) -> HuntCall:
+    hunted: HuntedOperation, random: Random, point: SearchPoint, kept_axis: str, alignments: Sequence[int] = ALIGNMENTS
+) -> SearchPoint:
     """Cuts the longest of the other sizes, again and again, until the call is light or none can be cut."""
-    space = operation.space
+    space = hunted.space
     for alignment in alignments:
-        axes = [axis for axis in space.sizes if axis != kept_axis and call[axis] > 1]
-        while axes and operation.work(call) > _LIGHT_WORK:
-            axis = max(axes, key=call.__getitem__)
-            size = call[axis]
+        axes = [axis for axis in space.sizes if axis != kept_axis and point[axis] > 1]
+        while axes and hunted.work(point) > _LIGHT_WORK:
+            axis = max(axes, key=point.__getitem__)
+            size = point[axis]
             shorter = round_up(random.randint(-(-size // 4), -(-size // 2)), math.gcd(size, alignment))
-            call = space.resized(call, axis, shorter)
-            if call[axis] >= size:
+            point = space.resized(point, axis, shorter)
+            if point[axis] >= size:
                 axes.remove(axis)
-    return call
+    return point
 
 
 def _telling_size(random: Random, end: int, step: int) -> int:

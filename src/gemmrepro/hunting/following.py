@@ -10,9 +10,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
 from random import Random
 
-from gemmrepro.hunting.calls import HuntCall
 from gemmrepro.hunting.drawing import MOST_WORK, other_size
 from gemmrepro.hunting.operation import HuntedOperation
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.hunting.trials import TriedCall
 
 _KEPT_CALLS = 8  # of each kernel
@@ -23,10 +23,10 @@ _ALIGNMENT = 8
 
 class Follower:
     def __init__(
-        self, operation: HuntedOperation, random: Random, attempt: Callable[[HuntCall], TriedCall | None]
+        self, hunted: HuntedOperation, random: Random, attempt: Callable[[SearchPoint], TriedCall | None]
     ) -> None:
-        self._operation, self._space, self._random, self._attempt = operation, operation.space, random, attempt
-        self._calls: dict[Hashable, deque[HuntCall]] = defaultdict(lambda: deque(maxlen=_KEPT_CALLS))
+        self._hunted, self._space, self._random, self._attempt = hunted, hunted.space, random, attempt
+        self._calls: dict[Hashable, deque[SearchPoint]] = defaultdict(lambda: deque(maxlen=_KEPT_CALLS))
         self._counts: Counter[Hashable] = Counter()
 
     @property
@@ -34,8 +34,8 @@ class Follower:
         return len(self._calls) > 1
 
     def note(self, tried: TriedCall) -> None:
-        if tried.call.exact and tried.signature is not None:
-            self._calls[tried.signature].append(tried.call)
+        if tried.point.exact and tried.signature is not None:
+            self._calls[tried.signature].append(tried.point)
             self._counts[tried.signature] += 1
 
     def follow(self) -> None:
@@ -45,13 +45,13 @@ class Follower:
         axes = list(self._space.sizes)
         (axis,) = random.choices(axes, [start[axis].bit_length() ** 2 for axis in axes])  # a long one has more room
         size = other_size(self._space, random, axis, start[axis])
-        if self._operation.work(start.having(**{axis: size})) > MOST_WORK:
+        if self._hunted.work(start.having(**{axis: size})) > MOST_WORK:
             return
         tried = self._try_size(start, axis, size)
         if tried and tried.signature != signature and random.random() < _BISECTED_SHARE:
             self._bisect(start, signature, axis, size)
 
-    def _bisect(self, start: HuntCall, signature: Hashable, axis: str, outside: int) -> None:
+    def _bisect(self, start: SearchPoint, signature: Hashable, axis: str, outside: int) -> None:
         inside = start[axis]
         # Alignment picks kernels too, so it is kept where both ends have it.
         step = math.lcm(self._space.step(axis), math.gcd(inside, outside, _ALIGNMENT))
@@ -65,5 +65,5 @@ class Follower:
         for size in (min(inside, outside) - step, max(inside, outside) + step):
             self._try_size(start, axis, size)
 
-    def _try_size(self, call: HuntCall, axis: str, size: int) -> TriedCall | None:
-        return self._attempt(self._space.resized(call, axis, size).having(seed=self._random.getrandbits(32)))
+    def _try_size(self, point: SearchPoint, axis: str, size: int) -> TriedCall | None:
+        return self._attempt(self._space.resized(point, axis, size).having(seed=self._random.getrandbits(32)))

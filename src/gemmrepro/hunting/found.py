@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from gemmrepro.errors import InputError
-from gemmrepro.hunting.calls import DATA_FIELDS, HuntCall
 from gemmrepro.hunting.coverage import largest_sizes
 from gemmrepro.hunting.rules import Rule
+from gemmrepro.hunting.space import DATA_FIELDS, SearchPoint
 from gemmrepro.hunting.suspects import NO_OUTPUT, WRONG_DATA, ConfirmedFailure, Suspect, Suspects
 from gemmrepro.hunting.trials import FATAL, Trials, TriedCall
 from gemmrepro.judge.judgement import Judgement
@@ -40,7 +40,7 @@ class FoundFault:
     cause: str
     call: dict[str, Any]  # that call, as `only` takes it
     axes: tuple[str, ...] = field(repr=False)  # of `shape`
-    smallest: HuntCall = field(repr=False)
+    smallest: SearchPoint = field(repr=False)
     symptom: str = field(repr=False)
     kernel: str = field(repr=False)
     needs_repeats: bool = field(repr=False)  # that call may be right the first time
@@ -136,23 +136,23 @@ def _may_cause(suspect: Suspect, crash: TriedCall) -> bool:
 
 
 def _ending(trials: Trials, crash: TriedCall) -> str:
-    return f"the device failed in call {trials.tried:,}, which ended the search: {trials.space.brief(crash.call)}"
+    return f"the device failed in call {trials.tried:,}, which ended the search: {trials.space.brief(crash.point)}"
 
 
 def _fault(
     trials: Trials, kind: str, rule: str, smallest: ConfirmedFailure, example: ConfirmedFailure, needs_repeats: bool
 ) -> FoundFault:
-    operation = trials.operation
+    hunted = trials.hunted
     causes = [example.result.message, example.assessment.cause if example.assessment else ""]
     return FoundFault(
         kind=kind,
         rule=rule,
-        shape=operation.shape(smallest.call),
+        shape=hunted.shape(smallest.point),
         judgement=smallest.assessment.judgement if smallest.assessment else None,
-        cause=f"At {spell_shape(operation.shape(example.call))}: {' '.join(filter(None, causes))}",
-        call=trials.space.brief(smallest.call),
-        axes=operation.shape_axes,
-        smallest=smallest.call,
+        cause=f"At {spell_shape(hunted.shape(example.point))}: {' '.join(filter(None, causes))}",
+        call=trials.space.brief(smallest.point),
+        axes=hunted.shape_axes,
+        smallest=smallest.point,
         symptom=example.symptom,
         kernel=smallest.result.kernel,
         needs_repeats=needs_repeats,
@@ -178,7 +178,8 @@ def _rule(trials: Trials, suspects: Suspects, suspect: Suspect) -> str:
     if suspect.is_intermittent:
         text += ", and not every time that the same call is repeated"
     elif is_scattered:
-        text += f", such as {_some_shapes(trials.operation.shape(each.call) for each in compress(calls, table.wrong))}"
+        failing_shapes = [trials.hunted.shape(each.point) for each in compress(calls, table.wrong)]
+        text += f", such as {_some_shapes(failing_shapes)}"
     if rule.wrong_outside:
         text += f"; also in {rule.wrong_outside:,} of {rule.outside:,} other calls"
     elif rule.outside:

@@ -9,11 +9,12 @@ import torch
 
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.allocations import Allocations, Damage
-from gemmrepro.hunting.calls import CallResult, HuntCall
 from gemmrepro.hunting.guards import Guarded, huge_memory
 from gemmrepro.hunting.layouts import placement
 from gemmrepro.hunting.operation import HuntedOperation
 from gemmrepro.hunting.quantities import MEMORY
+from gemmrepro.hunting.running import CallResult
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.operation.formats import Array, DType
 from gemmrepro.operation.pytorch import to_array
 
@@ -23,28 +24,28 @@ _AS_BYTES = {"int4": "int8", "uint4": "uint8"}  # torch computes with neither
 class InProcess:
     def __init__(
         self,
-        operation: HuntedOperation,
-        function: Callable[[HuntCall, dict[str, torch.Tensor]], Any],
+        hunted: HuntedOperation,
+        function: Callable[[SearchPoint, dict[str, torch.Tensor]], Any],
         device: Any,
         refusals: tuple[type[Exception], ...],
         memory: int,
     ) -> None:
         """`function` returns the output. A matrix with a huge stride may span `memory` bytes."""
-        self._operation, self._function, self._refusals = operation, function, refusals
+        self._hunted, self._function, self._refusals = hunted, function, refusals
         self.device = _usable_device(device)
         # The output's format is the kernel's to choose, but sizes, layouts and values must not change it.
-        space = operation.space
-        about_memory = {name for name in space.varied if MEMORY in operation.quantity(name).topics}
-        self._format_choices = [name for name in space.varied if name not in (*about_memory, *operation.data_choices)]
+        space = hunted.space
+        about_memory = {name for name in space.varied if MEMORY in hunted.quantity(name).topics}
+        self._format_choices = [name for name in space.varied if name not in (*about_memory, *hunted.data_choices)]
         self._out_formats: dict[tuple[Any, ...], torch.dtype] = {}
         self._huge_memory = cache(partial(huge_memory, memory, self.device))
 
-    def __call__(self, call: HuntCall) -> CallResult:
-        guarded = {name: self._guarded(call, name, array) for name, array in self._operation.tensors(call).items()}
+    def __call__(self, point: SearchPoint) -> CallResult:
+        guarded = {name: self._guarded(point, name, array) for name, array in self._hunted.tensors(point).items()}
         allocations = Allocations(self.device)
         try:
             with allocations:
-                out = self._function(call, {name: each.tensor for name, each in guarded.items()})
+                out = self._function(point, {name: each.tensor for name, each in guarded.items()})
             self._wait()
         except Exception as error:
             return self._result_of_exception(error)
@@ -52,23 +53,23 @@ class InProcess:
         result = partial(CallResult, kernel=_names(allocations.functions))
         if not isinstance(out, torch.Tensor):
             return result("misshapen", message=f"It returned {type(out).__name__}, and not its output as a tensor.")
-        if tuple(out.shape) != (shape := self._operation.output_shape(call)):
+        if tuple(out.shape) != (shape := self._hunted.call(point).out_shape):
             return result("misshapen", message=f"The output's shape is {tuple(out.shape)}, not {shape}.")
-        usual = self._out_formats.setdefault(tuple(call[name] for name in self._format_choices), out.dtype)
+        usual = self._out_formats.setdefault(tuple(point[name] for name in self._format_choices), out.dtype)
         if out.dtype != usual:
             return result("misshapen", message=f"The output is {out.dtype}, and that of an earlier call was {usual}.")
 
         damage = []
         for name, each in guarded.items():
-            damage += each.damage(is_writable=name in self._operation.writable)
+            damage += each.damage(is_writable=name in self._hunted.writable)
         stray_write = _first_description([*damage, *allocations.damage()])
         output = to_array(out).copy()  # since the kernel may use the same memory for its next output
         return result("overrun" if stray_write else "ran", output, stray_write)
 
-    def _guarded(self, call: HuntCall, name: str, array: Array) -> Guarded:
+    def _guarded(self, point: SearchPoint, name: str, array: Array) -> Guarded:
         values = _tensor(array).to(self.device, non_blocking=True)
-        place = placement(call, name, array.shape, array.itemsize)
-        return Guarded(name, values, place, bool(call.get("nan_around")), self._huge_memory)
+        place = placement(point, name, array.shape, array.itemsize)
+        return Guarded(name, values, place, bool(point.get("nan_around")), self._huge_memory)
 
     def _result_of_exception(self, error: Exception) -> CallResult:
         result = partial(CallResult, message=_brief(error), code=type(error).__name__)

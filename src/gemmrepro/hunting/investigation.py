@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmrepro.hunting.calls import HuntCall
 from gemmrepro.hunting.drawing import MOST_WORK, is_affordable, neighbour, other_size
 from gemmrepro.hunting.shrinking import Attempt, enlarge, shrink
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.hunting.suspects import WRONG_DATA, ConfirmedFailure, Suspect, Suspects, family
 from gemmrepro.hunting.trials import FATAL, Kind, Trials, TriedCall, UndecidedCall
 
@@ -47,10 +47,10 @@ _SMALL_WORK = MOST_WORK // 32
 
 class Investigator:
     def __init__(
-        self, trials: Trials, suspects: Suspects, random: Random, attempt: Callable[[HuntCall], TriedCall | None]
+        self, trials: Trials, suspects: Suspects, random: Random, attempt: Callable[[SearchPoint], TriedCall | None]
     ) -> None:
         self._trials, self._suspects, self._random, self._attempt = trials, suspects, random, attempt
-        self._operation, self._space = trials.operation, trials.space
+        self._hunted, self._space = trials.hunted, trials.space
         self.doubts: list[UndecidedCall] = []  # calls that are no fault, but stand in the way of a pass
 
     def look_into(self, failure: TriedCall) -> None:
@@ -66,13 +66,13 @@ class Investigator:
             return
 
         if kind in WRONG_DATA and self._trials.has_slow_compiler:
-            self._gather_without_compiling(failure.call)
+            self._gather_without_compiling(failure.point)
         tries = _INTERMITTENT_TRIES if is_intermittent and effort is _CHEAP else effort.tries
         shrunk = shrink(self._space, failure, self._failing_like(kind, tries, most_failures=effort.shrinking))
         smallest = self.confirmed(shrunk, known=first) or first
         example = self._example(kind, first, smallest, self._failing_like(kind, tries))
         suspect = Suspect(kind, smallest, example, [smallest.tried], {example.symptom}, is_intermittent)
-        suspect.failing += [smallest.call, example.call, first.call]
+        suspect.failing += [smallest.point, example.point, first.point]
         self._suspects.all.append(suspect)
         if self._trials.outputs or kind != "raises":  # a kernel that has only ever raised has no rule to find
             self._test_the_rule(suspect, effort)
@@ -82,7 +82,7 @@ class Investigator:
     def look_into_undecided(self, undecided: UndecidedCall) -> None:
         """The judge may be undecided by chance. If it is so on other data too, the kernel cannot pass."""
         before = len(self._trials.undecided)
-        twin = self._operation.on_ordinary_data(undecided.call)
+        twin = self._hunted.on_ordinary_data(undecided.point)
         others = [self._attempt(twin.with_next_data(step)) for step in range(1, _OTHER_DATA + 1)]
         also_undecided = self._trials.undecided[before:]
         if len(also_undecided) == _OTHER_DATA:
@@ -99,9 +99,9 @@ class Investigator:
             return None
         if result.output is None:
             return ConfirmedFailure(failure, result, None)
-        assessment = self._operation.assess(failure.call, result.output, explain=True)
-        if assessment.decision == "fail":
-            return ConfirmedFailure(failure, result, assessment)
+        assessment = self._hunted.assess(failure.point, result.output, explain=True)
+        if assessment.decision == "fail" and assessment.judgement:
+            return ConfirmedFailure(failure, result, assessment, self._hunted.symptom(assessment.judgement))
         if failure.wrong == "overrun":
             return ConfirmedFailure(failure, result, None)
         if assessment.decision == "undecided" and failure.wrong:
@@ -113,16 +113,16 @@ class Investigator:
 
     def _on_exact_data(self, failure: TriedCall) -> TriedCall | None:
         """Exact data makes a better case, if it shows the fault."""
-        if failure.call.exact or failure.wrong is None or failure.wrong in FATAL:
+        if failure.point.exact or failure.wrong is None or failure.wrong in FATAL:
             return None
         attempt = self._failing_like("values" if failure.wrong == "precision" else failure.wrong, _INTERMITTENT_TRIES)
-        return next(filter(None, map(attempt, self._operation.on_exact_data(failure.call))), None)
+        return next(filter(None, map(attempt, self._hunted.on_exact_data(failure.point))), None)
 
     def _repeats(self, failure: TriedCall, times: int) -> bool:
         """The end of the budget is no sign that a failure comes and goes."""
         if failure.wrong not in FATAL and self._trials.history.followed_a_like_call(failure.row):
-            self._trials.attempt(failure.call, is_repeat=True)  # it may fail only then
-        again = (self._trials.attempt(failure.call, is_repeat=True) for _ in range(times))
+            self._trials.attempt(failure.point, is_repeat=True)  # it may fail only then
+        again = (self._trials.attempt(failure.point, is_repeat=True) for _ in range(times))
         return all(tried is None or tried.wrong for tried in again)
 
     def _is_certain(self, failure: ConfirmedFailure, is_intermittent: bool) -> bool:
@@ -134,7 +134,7 @@ class Investigator:
             return True
         if is_intermittent and _is_gross(failure):
             return True
-        others = [self._attempt(failure.call.with_next_data(step)) for step in range(1, _OTHER_DATA + 1)]
+        others = [self._attempt(failure.point.with_next_data(step)) for step in range(1, _OTHER_DATA + 1)]
         return sum(bool(tried and tried.wrong) for tried in others) > _OTHER_DATA / 2
 
     def _set_aside(self, failure: ConfirmedFailure) -> None:
@@ -150,25 +150,25 @@ class Investigator:
     def _failing_like(self, kind: Kind, tries: int, most_failures: int = _CHEAP.shrinking) -> Attempt[TriedCall]:
         """An attempt that keeps clear of known faults, since shrinking would otherwise slip into them."""
         failures = 0
-        right: set[HuntCall] = set()  # shrinking comes back to many calls
+        right: set[SearchPoint] = set()  # shrinking comes back to many calls
 
-        def attempt(call: HuntCall) -> TriedCall | None:
+        def attempt(point: SearchPoint) -> TriedCall | None:
             nonlocal failures
-            call = self._operation.normalised(call)
-            if failures >= most_failures or call.having(seed=0) in right:
+            point = self._hunted.normalised(point)
+            if failures >= most_failures or point.having(seed=0) in right:
                 return None
-            if self._suspects.predict_failure(call, self._hiding(kind)):
+            if self._suspects.predict_failure(point, self._hiding(kind)):
                 return None
-            needs_more_tries = tries > 1 and self._operation.is_weak(call)
+            needs_more_tries = tries > 1 and self._hunted.is_weak(point)
             for step in range(2 * tries if needs_more_tries else tries):
-                tried = self._attempt(call.with_next_data(step))
+                tried = self._attempt(point.with_next_data(step))
                 if tried is None:
                     return None
                 if tried.wrong:
                     is_alike = tried.wrong in family(kind) and not self._suspects.explain(tried)
                     failures += is_alike
                     return tried if is_alike else None
-            right.add(call.having(seed=0))
+            right.add(point.having(seed=0))
             return None
 
         return attempt
@@ -182,13 +182,13 @@ class Investigator:
     ) -> ConfirmedFailure:
         """A failure that is plain, but large enough for the judge to see a cause."""
 
-        def if_affordable(call: HuntCall) -> TriedCall | None:
-            return attempt(call) if is_affordable(self._operation, call, smallest.call) else None
+        def if_affordable(point: SearchPoint) -> TriedCall | None:
+            return attempt(point) if is_affordable(self._hunted, point, smallest.point) else None
 
         if kind in WRONG_DATA:
-            enlarged = enlarge(self._space, self._operation.shape_axes, smallest.tried, if_affordable)
+            enlarged = enlarge(self._space, self._hunted.shape_axes, smallest.tried, if_affordable)
             return self.confirmed(enlarged, known=smallest) or smallest
-        if kind == "precision" and (plain := attempt(first.call.having(**self._space.plainest))):
+        if kind == "precision" and (plain := attempt(first.point.having(**self._space.plainest))):
             return self.confirmed(plain) or first
         return first
 
@@ -200,70 +200,70 @@ class Investigator:
     def _test_the_rule(self, suspect: Suspect, effort: Effort) -> None:
         most_failing = len(suspect.failing) + effort.failing_experiments
         if suspect.kind not in FATAL:
-            for call in self._below_the_smallest(suspect):
-                self._try_for(suspect, call)
+            for point in self._below_the_smallest(suspect):
+                self._try_for(suspect, point)
         if suspect.kind in WRONG_DATA and self._trials.has_slow_compiler:
-            for call in self._trials.variants.realigned(suspect.example.call):
-                self._attempt(call)
-                self._gather_without_compiling(call)
+            for point in self._trials.variants.realigned(suspect.example.point):
+                self._attempt(point)
+                self._gather_without_compiling(point)
         for _ in range(_ROUNDS):
             drawn = [self._draw_experiment(suspect) for _ in range(effort.experiments)]
-            for call in (*self._at_the_limits(suspect), *drawn):
+            for point in (*self._at_the_limits(suspect), *drawn):
                 if len(suspect.failing) < most_failing:
-                    self._try_for(suspect, call)
+                    self._try_for(suspect, point)
             self._suspects.refit_one(suspect)
 
-    def _try_for(self, suspect: Suspect, call: HuntCall, compiling_share: float = _COMPILING_SHARE) -> None:
+    def _try_for(self, suspect: Suspect, point: SearchPoint, compiling_share: float = _COMPILING_SHARE) -> None:
         """Makes an experiment, unless another fault would spoil it."""
-        is_spoiled = self._suspects.predict_failure(call, self._hiding(suspect.kind), apart_from=suspect)
-        if is_spoiled or not self._trials.can_afford(call, compiling_share):
+        is_spoiled = self._suspects.predict_failure(point, self._hiding(suspect.kind), apart_from=suspect)
+        if is_spoiled or not self._trials.can_afford(point, compiling_share):
             return
-        tried = self._attempt(call)
+        tried = self._attempt(point)
         if tried and not tried.wrong and self._suspects.needs_an_earlier_call(suspect):
-            tried = self._attempt(call.with_next_data())
+            tried = self._attempt(point.with_next_data())
         suspect.has_crashed = self._trials.last_crash is not None
         if tried and tried.wrong in family(suspect.kind):
-            suspect.failing.append(tried.call)
+            suspect.failing.append(tried.point)
 
-    def _gather_without_compiling(self, start: HuntCall) -> None:
+    def _gather_without_compiling(self, start: SearchPoint) -> None:
         """Shrinking and experiments compile a variant at nearly every step. These calls cost next to nothing."""
         for _ in range(_FREE_EXPERIMENTS):
-            call = neighbour(self._operation, self._random, start)
-            if not self._trials.variants.is_new(call):
-                self._attempt(call)
+            point = neighbour(self._hunted, self._random, start)
+            if not self._trials.variants.is_new(point):
+                self._attempt(point)
 
-    def _draw_experiment(self, suspect: Suspect) -> HuntCall:
-        random, work = self._random, self._operation.work
-        anchors = [anchor.call for anchor in suspect.anchors]
+    def _draw_experiment(self, suspect: Suspect) -> SearchPoint:
+        random, work = self._random, self._hunted.work
+        anchors = [anchor.point for anchor in suspect.anchors]
         # Failures lead to further ones, which would grow without end if large ones were not passed over.
-        most_work = max(_SMALL_WORK, *(2 * work(call) for call in (*anchors, suspect.example.call)))
-        recent = [call for call in suspect.failing[-_RECENT:] if work(call) <= most_work] or anchors
-        start = random.choice(random.choice((anchors, [suspect.example.call], recent, recent)))
+        most_work = max(_SMALL_WORK, *(2 * work(point) for point in (*anchors, suspect.example.point)))
+        recent = [point for point in suspect.failing[-_RECENT:] if work(point) <= most_work] or anchors
+        start = random.choice(random.choice((anchors, [suspect.example.point], recent, recent)))
         topics = self._suspects.topics(suspect, only_specific=True)
         named_axes = [axis for axis in self._space.sizes if axis in topics]
         if not named_axes or random.random() >= _AIMED_SHARE:
-            return neighbour(self._operation, random, start)
+            return neighbour(self._hunted, random, start)
 
         axis = random.choice(named_axes)
-        failing_sizes = {call[axis] for call in recent}
+        failing_sizes = {point[axis] for point in recent}
         wants_inside = random.random() < 0.5
         on_sizes = [each for each in random.choice(suspect.clauses) if self._space.sizes.keys() >= set(each.names)]
         for _ in range(_DRAWS_OF_A_SIZE):
-            call = start.having(**{axis: other_size(self._space, random, axis, start[axis])})
-            is_inside = all(each.holds(call.values) for each in on_sizes)
-            if call[axis] not in failing_sizes and (is_inside or not wants_inside):
+            point = start.having(**{axis: other_size(self._space, random, axis, start[axis])})
+            is_inside = all(each.holds(point.values) for each in on_sizes)
+            if point[axis] not in failing_sizes and (is_inside or not wants_inside):
                 break
-        return call.having(seed=random.getrandbits(32)) if is_affordable(self._operation, call, start) else start
+        return point.having(seed=random.getrandbits(32)) if is_affordable(self._hunted, point, start) else start
 
-    def _below_the_smallest(self, suspect: Suspect) -> Iterator[HuntCall]:
+    def _below_the_smallest(self, suspect: Suspect) -> Iterator[SearchPoint]:
         """Where shrinking stopped there may be a limit, but a tiny call that is right says little. These are larger."""
         for axis, sizes in self._space.sizes.items():
-            size = suspect.smallest.call[axis]
+            size = suspect.smallest.point[axis]
             for smaller in sorted({size - self._space.step(axis), size * 3 // 4, size // 2, sizes[0]}):
                 if sizes[0] <= smaller < size:
-                    yield self._space.resized(suspect.example.call, axis, smaller)
+                    yield self._space.resized(suspect.example.point, axis, smaller)
 
-    def _at_the_limits(self, suspect: Suspect) -> Iterator[HuntCall]:
+    def _at_the_limits(self, suspect: Suspect) -> Iterator[SearchPoint]:
         """For each plain condition on a size, the sizes that tell it from those that are most like it."""
         for condition in suspect.conditions:
             is_plain = not (condition.other or condition.period or condition.tile > 1)
@@ -276,7 +276,7 @@ class Investigator:
             else:  # both sides of the limit, and somewhere past it
                 sizes = [value, value + 1, value + self._random.randint(1, max(value, 1))]
             for size in sizes:
-                start = self._random.choice((suspect.smallest, suspect.example)).call
+                start = self._random.choice((suspect.smallest, suspect.example)).point
                 yield self._space.resized(start, condition.name, size)
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gemmrepro.hunting.calls import HuntCall
+from gemmrepro.hunting.space import SearchPoint
 
 LAYOUTS = ("row", "column", "strided", "broadcast")
 GAPS = ("padding", "offset")
@@ -37,12 +37,12 @@ class Placement(NamedTuple):
         return all(shape[axis] == 1 or self.strides[axis] == math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def placement(call: HuntCall, tensor: str, shape: tuple[int, ...], itemsize: int) -> Placement:
-    padding, offset = call.get(f"padding_{tensor}", 0), call.get(f"offset_{tensor}", 0)
+def placement(point: SearchPoint, tensor: str, shape: tuple[int, ...], itemsize: int) -> Placement:
+    padding, offset = point.get(f"padding_{tensor}", 0), point.get(f"offset_{tensor}", 0)
     if len(shape) < 2:  # a vector's padding lies between its elements
         return Placement(shape, itemsize, (1 + padding,) * len(shape), offset, 1, math.prod(shape))
 
-    layout, huge = call.get(f"layout_{tensor}", "row"), call.get(f"huge_{tensor}")
+    layout, huge = point.get(f"layout_{tensor}", "row"), point.get(f"huge_{tensor}")
     *batches, rows, columns = shape
     lines, length = (columns, rows) if layout == "column" else (rows, columns)
     step = 2 if layout == "strided" else 1

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from gemmrepro.hunting.calls import HuntCall
+from gemmrepro.hunting.space import SearchPoint
 
 MEMORY = "memory"  # the topic of all that says how a tensor lies
 
@@ -73,11 +73,11 @@ class CallHistory:
     def followed_a_like_call(self, row: Mapping[str, Any]) -> bool:
         return any(row[f"last {words}"] == "True" for words in self._axes)
 
-    def add(self, call: HuntCall) -> dict[str, str]:
+    def add(self, point: SearchPoint) -> dict[str, str]:
         """Returns the value of each of `quantities` for this call."""
         values = {}
         for words, axes in self._axes.items():
-            sizes = tuple(call[axis] for axis in axes)
+            sizes = tuple(point[axis] for axis in axes)
             values[f"earlier {words}"] = str(sizes in self._seen[words])
             values[f"last {words}"] = str(sizes == self._last.get(words))
             self._seen[words].add(sizes)

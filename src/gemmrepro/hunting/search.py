@@ -9,11 +9,12 @@ from itertools import count
 from random import Random
 
 from gemmrepro.hunting import coverage
-from gemmrepro.hunting.calls import HuntCall, Runner
 from gemmrepro.hunting.following import Follower
 from gemmrepro.hunting.found import Found, faults_of, found_in
 from gemmrepro.hunting.investigation import Investigator
 from gemmrepro.hunting.operation import HuntedOperation
+from gemmrepro.hunting.running import Runner
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.hunting.suspects import WRONG_DATA, Suspect, Suspects
 from gemmrepro.hunting.trials import FATAL, SearchSettings, Trials, TriedCall
 
@@ -38,24 +39,24 @@ _TRIES_OF_ONE_CALL = 30
 
 
 def search(
-    run: Runner, operation: HuntedOperation, settings: SearchSettings, seed: int = 0, only: HuntCall | None = None
+    run: Runner, hunted: HuntedOperation, settings: SearchSettings, seed: int = 0, only: SearchPoint | None = None
 ) -> Found:
-    searching = _Searching(Trials(run, operation, settings), Random(seed))
+    searching = _Searching(Trials(run, hunted, settings), Random(seed))
     return searching.whole_space() if only is None else searching.one_call(only)
 
 
 class _Searching:
     def __init__(self, trials: Trials, random: Random) -> None:
-        self._trials, self._operation, self._random = trials, trials.operation, random
+        self._trials, self._hunted, self._random = trials, trials.hunted, random
         self._suspects = Suspects(trials)
-        self._follower = Follower(trials.operation, random, self._attempt_if_cheap)
+        self._follower = Follower(trials.hunted, random, self._attempt_if_cheap)
         self._reach = coverage.Reach(trials, random, self._attempt)
         self._investigator = Investigator(trials, self._suspects, random, self._attempt)
         self._unexplained: deque[TriedCall] = deque()
         self._undecided_seen = 0  # of the trials' list
         self._undecided_looked_into = 0
         self._ordinary_turns = count()
-        self._last_drawn: HuntCall | None = None
+        self._last_drawn: SearchPoint | None = None
 
     def whole_space(self) -> Found:
         trials = self._trials
@@ -69,11 +70,11 @@ class _Searching:
         gaps = [] if faults else coverage.gaps(trials, self._reach, self._investigator.doubts)
         return found_in(trials, faults, gaps, coverage.left_out(trials, self._reach))
 
-    def one_call(self, call: HuntCall) -> Found:
+    def one_call(self, point: SearchPoint) -> Found:
         """With new data while it is right, since a race or kept state need not show in the first call."""
         trials = self._trials
-        for step in range(_TRIES_OF_ONE_CALL if call.exact else 1):
-            tried = trials.attempt(call.with_next_data(step))
+        for step in range(_TRIES_OF_ONE_CALL if point.exact else 1):
+            tried = trials.attempt(point.with_next_data(step))
             if tried is None or tried is trials.last_crash:
                 break
             if (kind := tried.wrong) and (failure := self._investigator.confirmed(tried)):
@@ -108,7 +109,7 @@ class _Searching:
             self._look_into_failures()
 
     def _take_turn(self, turn: int) -> None:
-        trials, operation, random = self._trials, self._operation, self._random
+        trials, hunted, random = self._trials, self._hunted, self._random
         cheap_suspects = [each for each in self._suspects.all if each.kind not in (*FATAL, "precision")]
         if turn in _FAR_UNTIL_REACHED and self._reach.wanted_axes and trials.outputs:
             self._reach.try_a_wanted_axis()
@@ -117,7 +118,7 @@ class _Searching:
         elif turn in _ORDINARY and trials.can_judge:
             ordinary_turn = next(self._ordinary_turns)
             is_small = trials.needs_the_judge or ordinary_turn == 0
-            self._attempt_drawn(lambda: operation.draw_ordinary(random, ordinary_turn, is_small))
+            self._attempt_drawn(lambda: hunted.draw_ordinary(random, ordinary_turn, is_small))
         elif turn in _SAME_SHAPE and self._last_drawn:
             self._attempt(self._last_drawn.with_next_data())
         elif turn in _FOLLOWING and self._follower.has_seen_a_change:
@@ -125,7 +126,7 @@ class _Searching:
         elif turn in _NEAR_A_FAULT and cheap_suspects:
             self._investigator.experiment_once(random.choice(cheap_suspects), _COMPILING_SHARE)
         else:
-            self._last_drawn = self._attempt_drawn(lambda: operation.draw(random))
+            self._last_drawn = self._attempt_drawn(lambda: hunted.draw(random))
 
     def _look_into_failures(self) -> None:
         """Once the budget is spent, a failure can still be reported, but no longer be told from a known fault."""
@@ -146,39 +147,39 @@ class _Searching:
             self._undecided_seen = len(trials.undecided)
             self._undecided_looked_into += 1
 
-    def _attempt_drawn(self, draw: Callable[[], HuntCall]) -> HuntCall | None:
-        call = self._chosen_among(draw)
+    def _attempt_drawn(self, draw: Callable[[], SearchPoint]) -> SearchPoint | None:
+        point = self._chosen_among(draw)
         # A known fault would hide what ordinary data has to show, and the judge is slow to find it again.
-        if call is None or (not call.exact and self._suspects.predict_failure(call, (*WRONG_DATA, "precision"))):
+        if point is None or (not point.exact and self._suspects.predict_failure(point, (*WRONG_DATA, "precision"))):
             return None
-        self._attempt(call)
-        return call
+        self._attempt(point)
+        return point
 
-    def _chosen_among(self, draw: Callable[[], HuntCall]) -> HuntCall | None:
+    def _chosen_among(self, draw: Callable[[], SearchPoint]) -> SearchPoint | None:
         """The first draw that can be made, unless the kernel compiles slowly. See variants.py for that."""
         trials, variants = self._trials, self._trials.variants
         if not trials.has_slow_compiler:
             return next(self._admitted(draw), None)
         if not trials.can_compile(_COMPILING_SHARE):
-            for call in self._admitted(lambda: variants.fitted(self._random, draw())):
-                if not variants.is_new(call):
-                    return call
+            for point in self._admitted(lambda: variants.fitted(self._random, draw())):
+                if not variants.is_new(point):
+                    return point
         # There is time for a new variant, or those that it has met are so rare that compiling is better than waiting.
         return variants.choose(self._admitted(draw))
 
-    def _admitted(self, draw: Callable[[], HuntCall]) -> Iterator[HuntCall]:
-        calls = (self._operation.normalised(draw()) for _ in range(_DRAWS_A_TURN))
-        return filter(self._operation.admits, calls)
+    def _admitted(self, draw: Callable[[], SearchPoint]) -> Iterator[SearchPoint]:
+        calls = (self._hunted.normalised(draw()) for _ in range(_DRAWS_A_TURN))
+        return filter(self._hunted.admits, calls)
 
-    def _attempt_if_cheap(self, call: HuntCall) -> TriedCall | None:
-        return self._attempt(call) if self._trials.can_afford(call, _COMPILING_SHARE) else None
+    def _attempt_if_cheap(self, point: SearchPoint) -> TriedCall | None:
+        return self._attempt(point) if self._trials.can_afford(point, _COMPILING_SHARE) else None
 
-    def _attempt(self, call: HuntCall) -> TriedCall | None:
+    def _attempt(self, point: SearchPoint) -> TriedCall | None:
         """Every call comes through here. A failure that is explained, or one too many, loses its output."""
-        call = self._operation.normalised(call)
-        if self._suspects.predict_failure(call, FATAL):
+        point = self._hunted.normalised(point)
+        if self._suspects.predict_failure(point, FATAL):
             return None
-        tried = self._trials.attempt(call)
+        tried = self._trials.attempt(point)
         if tried is None or tried is self._trials.last_crash:
             return None
         self._follower.note(tried)

@@ -3,17 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from gemmrepro.hunting.calls import HuntCall
-from gemmrepro.hunting.space import Space, is_whole_number
+from gemmrepro.hunting.space import SearchPoint, Space, is_whole_number
 
 
-class HasCall(Protocol):
+class HasPoint(Protocol):
     @property
-    def call(self) -> HuntCall: ...
+    def point(self) -> SearchPoint: ...
 
 
-Failing = TypeVar("Failing", bound=HasCall)
-Attempt = Callable[[HuntCall], Failing | None]  # None unless the call failed in the same way
+Failing = TypeVar("Failing", bound=HasPoint)
+Attempt = Callable[[SearchPoint], Failing | None]  # None unless the call failed in the same way
 
 _TILE = 64
 _ROOM = (64, 128, 32)  # that enlarging adds to a size. These are whole tiles, so that a remainder is kept
@@ -35,11 +34,11 @@ def shrink(space: Space, failure: Failing, attempt: Attempt[Failing]) -> Failing
 
 def enlarge(space: Space, axes: Sequence[str], failure: Failing, attempt: Attempt[Failing]) -> Failing:
     """A shrunk output may be one element, in which the judge can see no cause. This one has room for a pattern."""
-    short = [axis for axis in axes if failure.call[axis] < _TILE]
+    short = [axis for axis in axes if failure.point[axis] < _TILE]
     for together in (short, *([axis] for axis in short)):
-        call = failure.call
-        if all(call[axis] < _TILE for axis in together):
-            larger = [{axis: call[axis] + room for axis in together} for room in _ROOM]
+        point = failure.point
+        if all(point[axis] < _TILE for axis in together):
+            larger = [{axis: point[axis] + room for axis in together} for room in _ROOM]
             failure = _first_failing(failure, _allowed(space, larger), attempt)
     return failure
 
@@ -48,7 +47,7 @@ def _simplify(space: Space, failure: Failing, attempt: Attempt[Failing]) -> Fail
     """Takes away each layout, operand and option that the failure does not need, and lowers each count."""
     for name in space.varied:
         values = space.choices[name]
-        plainer = values[: values.index(failure.call[name])]
+        plainer = values[: values.index(failure.point[name])]
         is_count = all(map(is_whole_number, values)) and name not in space.options
         changes = [{name: value} for value in (plainer if is_count else plainer[:1])]
         failure = _first_failing(failure, changes, attempt)
@@ -56,13 +55,13 @@ def _simplify(space: Space, failure: Failing, attempt: Attempt[Failing]) -> Fail
 
 
 def _shrink_together(space: Space, failure: Failing, attempt: Attempt[Failing]) -> Failing:
-    """Sizes that are equal may have to stay so."""
-    call = failure.call
-    sizes = [call[axis] for axis in space.sizes]
-    equal = [axis for axis in space.sizes if call[axis] == max(sizes, key=sizes.count)]
+    """AllowedSizes that are equal may have to stay so."""
+    point = failure.point
+    sizes = [point[axis] for axis in space.sizes]
+    equal = [axis for axis in space.sizes if point[axis] == max(sizes, key=sizes.count)]
     if len(equal) < 2:
         return failure
-    smaller = [dict.fromkeys(equal, size) for size in _likely_ends(space, equal[0], call[equal[0]])]
+    smaller = [dict.fromkeys(equal, size) for size in _likely_ends(space, equal[0], point[equal[0]])]
     return _first_failing(failure, _allowed(space, smaller), attempt)
 
 
@@ -76,10 +75,10 @@ def _shrink_size(space: Space, failure: Failing, axis: str, attempt: Attempt[Fai
     def first_of(failure: Failing, sizes: Sequence[int]) -> Failing:
         return _first_failing(failure, _allowed(space, [{axis: size} for size in sizes]), attempt)
 
-    failure = first_of(failure, _likely_ends(space, axis, failure.call[axis]))
-    for bits in reversed(range(failure.call[axis].bit_length())):
-        failure = first_of(failure, [failure.call[axis] - 2**bits * space.step(axis)])
-    size = failure.call[axis]
+    failure = first_of(failure, _likely_ends(space, axis, failure.point[axis]))
+    for bits in reversed(range(failure.point[axis].bit_length())):
+        failure = first_of(failure, [failure.point[axis] - 2**bits * space.step(axis)])
+    size = failure.point[axis]
     stride = _TILE * max(size // _TILE // _SCANNED, 1)
     return first_of(failure, range(size % _TILE, size, stride))
 
@@ -97,7 +96,7 @@ def _allowed(space: Space, changes: list[dict[str, int]]) -> list[dict[str, int]
 def _first_failing(failure: Failing, changes: Sequence[dict[str, Any]], attempt: Attempt[Failing]) -> Failing:
     """After the first of these changes with which it still fails, or else as it was."""
     for change in changes:
-        call = failure.call.having(**change)
-        if call != failure.call and (changed := attempt(call)):
+        point = failure.point.having(**change)
+        if point != failure.point and (changed := attempt(point)):
             return changed
     return failure

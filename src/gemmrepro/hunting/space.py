@@ -10,18 +10,51 @@ from typing import Any
 import numpy as np
 
 from gemmrepro.errors import InputError
-from gemmrepro.hunting.calls import DATA_FIELDS, HuntCall
 
-Sizes = range | tuple[int, ...]  # rising
+AllowedSizes = range | tuple[int, ...]  # rising
 Choices = dict[str, tuple[Any, ...]]
 
+DATA_FIELDS = ("exact", "seed")
 LARGEST_SIZE = 2**24
 DEFAULT_LARGEST = 2**17  # so that an index of 16 bits overflows on every axis, whether it is signed or not
 
 
 @dataclass(frozen=True)
+class SearchPoint:
+    """One point of a space. It fixes a call: every input bit, how the tensors lie, and the implementation's options."""
+
+    values: Mapping[str, Any]  # one for each size and each choice of the space
+    exact: bool = True  # inputs that cannot round, or else ordinary random data
+    seed: int = 0
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> "SearchPoint":
+        """From `to_dict`, even after JSON has made lists of its tuples."""
+        values = {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items() if name not in DATA_FIELDS}
+        return cls(values, fields.get("exact", True), fields.get("seed", 0))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self.values, "exact": self.exact, "seed": self.seed}
+
+    def having(self, **changes: Any) -> "SearchPoint":
+        return SearchPoint.of(self.to_dict() | changes)
+
+    def with_next_data(self, step: int = 1) -> "SearchPoint":
+        return self.having(seed=self.seed + step)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.values.get(name, default)
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.values.items()), self.exact, self.seed))
+
+
+@dataclass(frozen=True)
 class Space:
-    sizes: dict[str, Sizes]  # by axis
+    sizes: dict[str, AllowedSizes]  # by axis
     choices: Choices  # the values of all else that a call has. The first is the plainest, which shrinking aims for
     options: tuple[str, ...] = ()  # those of the choices that belong to the implementation, and not to the operation
 
@@ -34,8 +67,8 @@ class Space:
         return {name: values[0] for name, values in self.choices.items()}
 
     @cached_property
-    def smallest_call(self) -> HuntCall:
-        return HuntCall({axis: sizes[0] for axis, sizes in self.sizes.items()} | self.plainest)
+    def smallest_point(self) -> SearchPoint:
+        return SearchPoint({axis: sizes[0] for axis, sizes in self.sizes.items()} | self.plainest)
 
     def step(self, axis: str) -> int:
         """Any two of its sizes are a multiple of this apart."""
@@ -47,31 +80,31 @@ class Space:
         sizes = self.sizes[axis]
         return sizes[min(bisect_left(sizes, size), len(sizes) - 1)]
 
-    def resized(self, call: HuntCall, axis: str, size: int) -> HuntCall:
-        return call.having(**{axis: self.nearest(axis, size)})
+    def resized(self, point: SearchPoint, axis: str, size: int) -> SearchPoint:
+        return point.having(**{axis: self.nearest(axis, size)})
 
-    def needs(self, call: HuntCall) -> set[str]:
+    def needs(self, point: SearchPoint) -> set[str]:
         """The choices in which a call is not the plainest."""
-        return {name for name in self.varied if call[name] != self.plainest[name]}
+        return {name for name in self.varied if point[name] != self.plainest[name]}
 
-    def brief(self, call: HuntCall) -> dict[str, Any]:
-        """What `call_of` needs to make it again."""
-        kept = {*self.sizes, *self.needs(call), "seed"} | (set() if call.exact else {"exact"})
-        return {name: value for name, value in call.to_dict().items() if name in kept}
+    def brief(self, point: SearchPoint) -> dict[str, Any]:
+        """What `point_of` needs to make it again."""
+        kept = {*self.sizes, *self.needs(point), "seed"} | (set() if point.exact else {"exact"})
+        return {name: value for name, value in point.to_dict().items() if name in kept}
 
-    def call_of(self, brief: Mapping[str, Any]) -> HuntCall:
+    def point_of(self, brief: Mapping[str, Any]) -> SearchPoint:
         """From the argument `only`."""
         if unknown := brief.keys() - {*self.sizes, *self.choices, *DATA_FIELDS}:
             raise InputError(f"`only` has {min(map(str, unknown))}, which this search lacks; give its keyword too")
-        call = HuntCall.of(self.smallest_call.to_dict() | dict(brief))
-        whole_number("seed", call.seed, least=0)
+        point = SearchPoint.of(self.smallest_point.to_dict() | dict(brief))
+        whole_number("seed", point.seed, least=0)
         for axis, sizes in self.sizes.items():
-            if whole_number(axis, call[axis], least=0) not in sizes:
-                raise InputError(f"`only` has {axis} = {call[axis]}, which lies outside the search; give {axis}= too")
+            if whole_number(axis, point[axis], least=0) not in sizes:
+                raise InputError(f"`only` has {axis} = {point[axis]}, which lies outside the search; give {axis}= too")
         for name, values in self.choices.items():
-            if call[name] not in values:
-                raise InputError(f"`only` has {name} = {call[name]!r:.40}, which lies outside the search")
-        return call
+            if point[name] not in values:
+                raise InputError(f"`only` has {name} = {point[name]!r:.40}, which lies outside the search")
+        return point
 
 
 def without_numpy(value: Any) -> Any:
@@ -101,8 +134,8 @@ def multiples(step: int) -> range:
     return range(step, DEFAULT_LARGEST + 1, step)
 
 
-def read_sizes(axis: str, given: Any, *, least: int = 1) -> Sizes:
-    sizes: Sizes = ()
+def read_sizes(axis: str, given: Any, *, least: int = 1) -> AllowedSizes:
+    sizes: AllowedSizes = ()
     if is_whole_number(given):
         sizes = range(given, given + 1)
     elif isinstance(given, range) and given.step > 0:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gemmrepro.hunting.calls import CallResult, HuntCall
 from gemmrepro.hunting.conditions import Condition, Row
-from gemmrepro.hunting.operation import Assessment
+from gemmrepro.hunting.oracle import Assessment
 from gemmrepro.hunting.quantities import MEMORY, CallHistory
 from gemmrepro.hunting.rules import COVER_ALL, CallTable, Clause, covers, fit_rule, leaving_others
+from gemmrepro.hunting.running import CallResult
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.hunting.trials import FATAL, Kind, Trials, TriedCall
 from gemmrepro.operation.formats import Array
 
@@ -31,15 +32,16 @@ class ConfirmedFailure:
     tried: TriedCall
     result: CallResult
     assessment: Assessment | None  # None if there is no output, or if it is right
+    pattern: str = ""  # that the judge saw in a wrong output, as a code
 
     @property
-    def call(self) -> HuntCall:
-        return self.tried.call
+    def point(self) -> SearchPoint:
+        return self.tried.point
 
     @property
     def symptom(self) -> str:
-        if self.tried.wrong == "values" and self.assessment:
-            return self.assessment.symptom or _UNKNOWN_SYMPTOM
+        if self.tried.wrong == "values":
+            return self.pattern or _UNKNOWN_SYMPTOM
         return self.result.code if self.tried.wrong == "raises" else str(self.tried.wrong)
 
 
@@ -55,7 +57,7 @@ class Suspect:
     is_intermittent: bool = False
     has_crashed: bool = False  # a call that was made to look into it ended the search
     clauses: list[Clause] = field(default_factory=list)
-    failing: list[HuntCall] = field(default_factory=list)  # from which experiments start
+    failing: list[SearchPoint] = field(default_factory=list)  # from which experiments start
 
     @property
     def accounts_for(self) -> tuple[Kind, ...]:
@@ -73,17 +75,19 @@ class Suspect:
 class Suspects:
     def __init__(self, trials: Trials) -> None:
         self.all: list[Suspect] = []
-        self._trials, self._operation, self._space = trials, trials.operation, trials.space
+        self._trials, self._hunted, self._space = trials, trials.hunted, trials.space
         self._columns: dict[str, Array] = {}  # of the record, as it was when it held the calls below
         self._tabulated: list[TriedCall] = []
 
     def explain(self, tried: TriedCall) -> bool:
         return any(tried.wrong in each.accounts_for and each.covers(tried.row) for each in self.all)
 
-    def predict_failure(self, call: HuntCall, kinds: tuple[Kind, ...], *, apart_from: Suspect | None = None) -> bool:
+    def predict_failure(
+        self, point: SearchPoint, kinds: tuple[Kind, ...], *, apart_from: Suspect | None = None
+    ) -> bool:
         """Whether a known rule says that the call would fail in one of these ways."""
         suspects = [each for each in self.all if each.kind in kinds and each is not apart_from]
-        row = self._operation.quantities_of(call, {}) if suspects else {}
+        row = self._hunted.quantities_of(point, {}) if suspects else {}
         return any(each.covers(row) for each in suspects)
 
     def topics(self, suspect: Suspect, *, only_specific: bool) -> set[str]:
@@ -137,7 +141,7 @@ class Suspects:
     def refit_one(self, suspect: Suspect) -> None:
         table, _ = self.table_for(suspect)
         earlier = [each for each in self.all if self._outranks(each, suspect)]
-        anchors = sorted(suspect.anchors, key=lambda anchor: len(self._space.needs(anchor.call)))
+        anchors = sorted(suspect.anchors, key=lambda anchor: len(self._space.needs(anchor.point)))
         rows = [{name: self._value(anchor, name) for name in table.columns} for anchor in anchors]
         rows = [row for row in rows if not any(each.covers(row) for each in earlier)]
 
@@ -151,9 +155,9 @@ class Suspects:
             return False
         if suspect.kind in NO_OUTPUT:
             return True
-        if tried.call.exact != suspect.smallest.call.exact:
+        if tried.point.exact != suspect.smallest.point.exact:
             return False
-        is_clearly_right = tried.wrong is None and (tried.call.exact or not tried.is_weak)
+        is_clearly_right = tried.wrong is None and (tried.point.exact or not tried.is_weak)
         return is_clearly_right or tried.wrong in family(suspect.kind)
 
     def _can_name(self, name: str, suspect: Suspect, table: CallTable) -> bool:
@@ -205,7 +209,7 @@ class Suspects:
             known.has_crashed |= new.has_crashed
             known.symptoms |= new.symptoms
             known.is_intermittent |= new.is_intermittent
-            known.smallest = min(known.smallest, new.smallest, key=lambda each: self._operation.work(each.call))
+            known.smallest = min(known.smallest, new.smallest, key=lambda each: self._hunted.work(each.point))
             known.clauses += new.clauses
         self.refit()
 
@@ -220,8 +224,8 @@ class Suspects:
         if known.is_intermittent or new.is_intermittent or new.kind == "precision":
             return True
 
-        new_needs = self._space.needs(new.smallest.call)
-        known_needs = [self._space.needs(anchor.call) for anchor in known.anchors]
+        new_needs = self._space.needs(new.smallest.point)
+        known_needs = [self._space.needs(anchor.point) for anchor in known.anchors]
         if new.kind in FATAL:
             is_same_crash = known.smallest.result.message == new.smallest.result.message
             return is_same_crash and any(needs == new_needs or needs & new_needs for needs in known_needs)
@@ -237,7 +241,7 @@ class Suspects:
         return bool(self.topics(one, only_specific=only_specific) & self.topics(other, only_specific=only_specific))
 
     def _needs_a_layout(self, suspect: Suspect) -> bool:
-        needs = {name for anchor in suspect.anchors for name in self._space.needs(anchor.call)}
+        needs = {name for anchor in suspect.anchors for name in self._space.needs(anchor.point)}
         return any(MEMORY in self._topics_of(name) for name in needs - set(self._space.options))
 
     def _topics_of(self, name: str) -> tuple[str, ...]:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from gemmrepro.hunting.calls import CallResult, HuntCall, Runner
-from gemmrepro.hunting.operation import Assessment, HuntedOperation
+from gemmrepro.hunting.operation import HuntedOperation
+from gemmrepro.hunting.oracle import Assessment
 from gemmrepro.hunting.quantities import CallHistory, Quantity
+from gemmrepro.hunting.running import CallResult, Runner
+from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.hunting.variants import CompiledVariants
 from gemmrepro.operation.formats import Array
 
@@ -39,7 +41,7 @@ class SearchSettings:
 class TriedCall:
     """A call that was made and decided."""
 
-    call: HuntCall
+    point: SearchPoint
     wrong: Kind | None
     row: dict[str, Any]  # the value of each quantity that a rule can name
     signature: Hashable  # of the code that ran; None if the runner cannot tell
@@ -49,22 +51,22 @@ class TriedCall:
 
 
 class UndecidedCall(NamedTuple):
-    call: HuntCall
+    point: SearchPoint
     cause: str
 
 
 class Trials:
-    def __init__(self, run: Runner, operation: HuntedOperation, settings: SearchSettings) -> None:
-        self.operation, self.space, self.settings = operation, operation.space, settings
+    def __init__(self, run: Runner, hunted: HuntedOperation, settings: SearchSettings) -> None:
+        self.hunted, self.space, self.settings = hunted, hunted.space, settings
         self.tried = 0
         self.outputs = 0  # calls that gave one
         self.record: list[TriedCall] = []
-        self.refused: list[HuntCall] = []
+        self.refused: list[SearchPoint] = []
         self.refusals: Counter[str] = Counter()  # how often each message came
         self.undecided: list[UndecidedCall] = []
         self.last_crash: TriedCall | None = None  # if it ended the search
-        self.variants = CompiledVariants(operation)
-        shapes = {" and ".join(operation.quantity(axis).label for axis in axes): axes for axes in operation.tensor_axes}
+        self.variants = CompiledVariants(hunted)
+        shapes = {" and ".join(hunted.quantity(axis).label for axis in axes): axes for axes in hunted.tensor_axes}
         self.history = CallHistory(self.space.sizes, shapes)
         self._run = run
         self._outcomes: set[int] = set()  # as hashes
@@ -74,7 +76,7 @@ class Trials:
         self._last_shown = 0.0
 
     def quantity(self, name: str) -> Quantity:
-        return self.history.quantities.get(name) or self.operation.quantity(name)
+        return self.history.quantities.get(name) or self.hunted.quantity(name)
 
     # ---- The budget
 
@@ -100,8 +102,8 @@ class Trials:
         """Whether compiling has had less than this share of the time."""
         return self.variants.seconds <= share * self.seconds
 
-    def can_afford(self, call: HuntCall, share: float) -> bool:
-        return not self.has_slow_compiler or self.can_compile(share) or not self.variants.is_new(call)
+    def can_afford(self, point: SearchPoint, share: float) -> bool:
+        return not self.has_slow_compiler or self.can_compile(share) or not self.variants.is_new(point)
 
     @property
     def needs_the_judge(self) -> bool:
@@ -116,35 +118,35 @@ class Trials:
 
     # ---- Calls
 
-    def attempt(self, call: HuntCall, *, is_repeat: bool = False) -> TriedCall | None:
+    def attempt(self, point: SearchPoint, *, is_repeat: bool = False) -> TriedCall | None:
         """None unless the call was made and decided. A repeat is no new evidence, and is left out of the record."""
-        if self.is_over or not self.operation.admits(call):
+        if self.is_over or not self.hunted.admits(point):
             return None
-        result = self._made(call)
+        result = self._made(point)
         if result.status == "refused":
-            self.refused.append(call)
+            self.refused.append(point)
             self.refusals[result.message] += 1
             return None
-        history = self.history.add(call)
+        history = self.history.add(point)
 
         wrong: Kind | None = None
         if result.status != "ran":
             wrong = result.status
         elif result.output is not None:
-            assessment = self._assessed(call, result.output)
+            assessment = self._assessed(point, result.output)
             if assessment.decision == "undecided":
-                self.undecided.append(UndecidedCall(call, assessment.cause))
+                self.undecided.append(UndecidedCall(point, assessment.cause))
                 return None
             if assessment.decision == "fail":
-                wrong = "values" if call.exact else "precision"
+                wrong = "values" if point.exact else "precision"
 
-        row = self.operation.quantities_of(call, result.facts) | history
+        row = self.hunted.quantities_of(point, result.facts) | history
         signature = (result.kernel, *sorted(result.facts.items())) if result.kernel or result.facts else None
-        tried = TriedCall(call, wrong, row, signature, self.operation.is_weak(call), result if wrong else None)
+        tried = TriedCall(point, wrong, row, signature, self.hunted.is_weak(point), result if wrong else None)
         if wrong in FATAL and not self.settings.survives_crashes:
             self.last_crash = tried
         elif not is_repeat:
-            outcome = hash((call.having(seed=0), wrong, *row.values()))
+            outcome = hash((point.having(seed=0), wrong, *row.values()))
             tried.is_duplicate = outcome in self._outcomes
             self._outcomes.add(outcome)
             self.record.append(tried)
@@ -153,24 +155,24 @@ class Trials:
     def set_aside(self, tried: TriedCall, cause: str) -> None:
         """Counts a call that looked wrong as undecided."""
         self.record.remove(tried)
-        self.undecided.append(UndecidedCall(tried.call, cause))
+        self.undecided.append(UndecidedCall(tried.point, cause))
         tried.wrong = None
 
-    def _made(self, call: HuntCall) -> CallResult:
+    def _made(self, point: SearchPoint) -> CallResult:
         started = time.monotonic()
-        result = self._run(call)
+        result = self._run(point)
         # The very first call also loads libraries, and a crash costs a new process.
         time_counts = self.tried > 0 and result.status not in FATAL
-        self.variants.note(call, time.monotonic() - started if time_counts else 0)
+        self.variants.note(point, time.monotonic() - started if time_counts else 0)
         self.tried += 1
         self.outputs += result.output is not None
         self._show_progress()
         return result
 
-    def _assessed(self, call: HuntCall, out: Array) -> Assessment:
+    def _assessed(self, point: SearchPoint, out: Array) -> Assessment:
         started = time.monotonic()
-        assessment = self.operation.assess(call, out)
-        if assessment.needed_judge and not call.exact:
+        assessment = self.hunted.assess(point, out)
+        if assessment.needed_judge and not point.exact:
             self._judged_outputs += 1
             self._judging_seconds += time.monotonic() - started
         return assessment

@@ -1,4 +1,4 @@
-"""The operands of a problem, made from a seed on the CPU. Hunts and probes both take theirs from here.
+"""The values of a product's inputs, made from a seed on the CPU. Hunts and probes both take theirs from here.
 
 Exact inputs cannot round. Each term is -1, 0 or 1 times a few factors of at most 2, and each column of b has so few
 terms that no sum of them, with the bias and c, exceeds 256. bf16 holds every whole number up to there, and so does
@@ -14,14 +14,14 @@ import ml_dtypes
 import numpy as np
 
 from gemmrepro.errors import InputError
-from gemmrepro.hunting.product.problems import INTEGER_SCALE
 from gemmrepro.operation.blocks import per_line
 from gemmrepro.operation.formats import FORMATS, Array, DType, is_integer
-from gemmrepro.operation.operands import OPERANDS, SIDES, Operands, Side, companions
-from gemmrepro.operation.problem import GROUP_ENDS, Problem
+from gemmrepro.operation.operands import OPERANDS, SIDES, Side, companions
+from gemmrepro.operation.problem import Problem
 
 Window = tuple[int, int]  # the first k, and the one after the last
 
+INTEGER_SCALE = 1 / 64  # keeps sums of large integers inside fp16
 _LARGEST_ADDEND = 8
 _LARGEST_SUM = 256 - 3 * _LARGEST_ADDEND  # the bias is added once, and c up to twice
 _KEPT_AT_EACH_END = 4  # terms that thinning spares, since loops go wrong at their ends
@@ -47,10 +47,10 @@ class ExactPattern:
     window: Window | None = None  # b stands for zero outside it. Without one, each column keeps its own random terms
 
 
-def exact_operands(problem: Problem, seed: int, pattern: ExactPattern, zeros_of_a: Array | None = None) -> Operands:
+def with_exact_values(problem: Problem, seed: int, pattern: ExactPattern, zeros_of_a: Array | None = None) -> Problem:
     """The problem's numbers must be exact already. `zeros_of_a` is true wherever `a` must stand for zero."""
     random = np.random.default_rng(seed)
-    tensors = _spelled_out(problem)
+    tensors = problem.spelled_out()
     for name in problem.extras:
         tensors[name] = _pick(random, problem, name, _exact_values(problem, name, pattern))
     for side in SIDES:
@@ -58,13 +58,13 @@ def exact_operands(problem: Problem, seed: int, pattern: ExactPattern, zeros_of_
         if side == "a":
             _set_zeros(random, terms, problem, zeros_of_a)
         tensors[side] = _stored(problem, side, terms, tensors)
-    return Operands.of(tensors | problem.settings())
+    return problem.with_values({name: tensors[name] for name in problem.tensor_names})
 
 
-def ordinary_operands(problem: Problem, seed: int, *, is_large: bool, zeros_of_a: Array | None = None) -> Operands:
+def with_ordinary_values(problem: Problem, seed: int, *, is_large: bool, zeros_of_a: Array | None = None) -> Problem:
     """Floats are normal, and whole numbers are spread evenly."""
     random = np.random.default_rng(seed)
-    tensors = _spelled_out(problem)
+    tensors = problem.spelled_out()
     for name in (*SIDES, *problem.extras):
         shape, dtype, like = problem.shape_of(name), FORMATS[problem.format_of(name)], OPERANDS[name].shaped_like
         if name in SIDES or not (OPERANDS[name].is_number or is_integer(dtype)):
@@ -76,7 +76,7 @@ def ordinary_operands(problem: Problem, seed: int, *, is_large: bool, zeros_of_a
         else:  # zero points, shifts, and whole numbers that are added
             tensors[name] = _pick(random, problem, name, _exact_values(problem, name, ExactPattern()))
     _set_zeros(random, tensors["a"], problem, zeros_of_a)
-    return Operands.of(tensors | problem.settings())
+    return problem.with_values({name: tensors[name] for name in problem.tensor_names})
 
 
 def most_terms(problem: Problem) -> int:
@@ -95,11 +95,6 @@ def cannot_round(problem: Problem) -> bool:
 def middle_of(dtype: DType) -> int:
     """The usual zero point of a format."""
     return (_largest_integer(dtype) + 1) // 2 if _is_unsigned(dtype) else 0
-
-
-def _spelled_out(problem: Problem) -> dict[str, Array]:
-    tensors = {name: np.array(value, np.float32) for name, value in problem.numbers.items()}
-    return tensors | ({} if problem.group_ends is None else {GROUP_ENDS: np.array(problem.group_ends, np.int32)})
 
 
 def _exact_values(problem: Problem, name: str, pattern: ExactPattern) -> range | tuple[int, ...]:

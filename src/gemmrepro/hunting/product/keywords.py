@@ -6,7 +6,7 @@ from typing import Any
 
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.layouts import GAPS, HUGE, LAYOUTS
-from gemmrepro.hunting.product.problems import AXES, LAID_OUT
+from gemmrepro.hunting.product.problems import LAID_OUT, SHAPE_AXES
 from gemmrepro.hunting.space import (
     DEFAULT_LARGEST,
     Choices,
@@ -45,7 +45,7 @@ def read_space(keywords: Mapping[str, Any]) -> Space:
     if unexpected := given.keys() - set(_KEYWORDS):
         raise TypeError(f"unexpected argument {min(unexpected)!r}; docs/hunting.md lists those that the search takes")
     multiple_of = whole_number("multiple_of", given.get("multiple_of", 1), least=1, most=_MOST_EXTRA)
-    sizes = {axis: read_sizes(axis, given.get(axis, multiples(multiple_of))) for axis in AXES}
+    sizes = {axis: read_sizes(axis, given.get(axis, multiples(multiple_of))) for axis in SHAPE_AXES}
     batches = given.get("batches", False)
     if batches is True:
         sizes["batches"] = range(DEFAULT_LARGEST + 1)  # 0 stands for no batch dimension
@@ -130,7 +130,7 @@ def _activation(name: str, value: Any) -> Any:
 
 
 def _cut_axis(name: str, value: Any) -> Any:
-    return "m" if value is True else _one_of((False, True, *AXES), name, value)
+    return "m" if value is True else _one_of((False, True, *SHAPE_AXES), name, value)
 
 
 def _block(name: str, block: Any) -> tuple[int, int] | None:
@@ -154,5 +154,5 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     **{f"layout_{name}": partial(_one_of, LAYOUTS) for name in LAID_OUT},
     **{f"{kind}_{name}": _extra for kind in GAPS for name in LAID_OUT},
 }
-_KEYWORDS = (*AXES, "batches", "multiple_of", "memory", "options", *_SWITCHES, *_READERS)
+_KEYWORDS = (*SHAPE_AXES, "batches", "multiple_of", "memory", "options", *_SWITCHES, *_READERS)
 _OWN_CHOICES = ("huge_a", "huge_b", "alpha_is", "beta_is", "empty_groups")  # which no keyword gives

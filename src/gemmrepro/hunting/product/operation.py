@@ -10,16 +10,18 @@ import ml_dtypes
 import numpy as np
 
 from gemmrepro.errors import InputError
-from gemmrepro.hunting.calls import HuntCall
 from gemmrepro.hunting.layouts import GAPS, Placement
-from gemmrepro.hunting.operation import Assessment, HuntedOperation
+from gemmrepro.hunting.operation import HuntedOperation
+from gemmrepro.hunting.oracle import Assessment
 from gemmrepro.hunting.product import inputs, oracle, quantities, shapes
 from gemmrepro.hunting.product.keywords import read_space
-from gemmrepro.hunting.product.problems import AXES, LAID_OUT, format_of, placement_of, problem_of
+from gemmrepro.hunting.product.problems import LAID_OUT, SHAPE_AXES, format_of, placement_of, problem_of
 from gemmrepro.hunting.quantities import Quantity
-from gemmrepro.hunting.space import whole_number
+from gemmrepro.hunting.space import SearchPoint, whole_number
+from gemmrepro.judge.judgement import Judgement
+from gemmrepro.judge.product_operation import PRODUCT
 from gemmrepro.operation.formats import FORMATS, Array, is_integer
-from gemmrepro.operation.operands import SIDES, Operands, spell_shape
+from gemmrepro.operation.operands import SIDES, spell_shape
 from gemmrepro.operation.problem import Problem
 from gemmrepro.simulation.steps import ONLY_IF_ALLOWED
 
@@ -41,7 +43,8 @@ _GOES_WITH = {
 
 
 class HuntedProduct(HuntedOperation):
-    shape_axes = AXES
+    operation = PRODUCT
+    shape_axes = SHAPE_AXES
     tensor_axes = (("n", "k"), ("m", "n"), ("m", "k"))
     data_choices = ("nan_around", "large_values", "alpha_is", "beta_is", "empty_groups")
     writable = ("c", "out")
@@ -52,7 +55,7 @@ class HuntedProduct(HuntedOperation):
         self.space = read_space({"large_values": keeps_the_inputs_range(allow), **keywords})
         memory = keywords.get("memory")  # the bytes that a matrix with a huge stride may span
         self.memory = _DEFAULT_MEMORY if memory is None else whole_number("memory", memory, least=2**31)
-        if _elements(smallest := self.space.smallest_call) > _MOST_ELEMENTS:
+        if _elements(smallest := self.space.smallest_point) > _MOST_ELEMENTS:
             shape = spell_shape(self.shape(smallest))
             raise InputError(f"the smallest call, {shape}, has more than {_MOST_ELEMENTS:,} elements")
 
@@ -65,92 +68,93 @@ class HuntedProduct(HuntedOperation):
 
     # ---- A target in a worker changes these three
 
-    def allowed(self, call: HuntCall) -> Sequence[str] | None:
-        """The narrow steps that the kernel may take."""
+    def allowed(self, point: SearchPoint) -> Sequence[str] | None:
         return self._allow
 
-    def problem(self, call: HuntCall) -> Problem:
-        return problem_of(call)
+    def problem(self, point: SearchPoint) -> Problem:
+        """The call without its values, which is quick to make."""
+        return problem_of(point)
 
-    def zeros_of_a(self, call: HuntCall) -> Array | None:
+    def zeros_of_a(self, point: SearchPoint) -> Array | None:
         return None
 
-    # ---- Calls
+    # ---- Points
 
-    def draw(self, random: Random) -> HuntCall:
+    def draw(self, random: Random) -> SearchPoint:
         return shapes.draw(self, random, self.memory)
 
-    def draw_ordinary(self, random: Random, turn: int, is_small: bool) -> HuntCall:
+    def draw_ordinary(self, random: Random, turn: int, is_small: bool) -> SearchPoint:
         return shapes.for_ordinary_data(self.space, random, self.draw(random), turn, is_small)
 
-    def on_ordinary_data(self, call: HuntCall) -> HuntCall:
-        return shapes.on_ordinary_data(self.space, call)
+    def on_ordinary_data(self, point: SearchPoint) -> SearchPoint:
+        return shapes.on_ordinary_data(self.space, point)
 
-    def on_exact_data(self, call: HuntCall) -> list[HuntCall]:
-        exact = call.having(exact=True)
+    def on_exact_data(self, point: SearchPoint) -> list[SearchPoint]:
+        exact = point.having(exact=True)
         return [exact.having(large_values=each) for each in self.space.choices.get("large_values", ())] or [exact]
 
-    def normalised(self, call: HuntCall) -> HuntCall:
-        idle = [name for name, needed in _GOES_WITH.items() if name in self.space.choices and not call.get(needed)]
-        if call.get("group_ends") and "batches" in self.space.sizes:
+    def normalised(self, point: SearchPoint) -> SearchPoint:
+        idle = [name for name, needed in _GOES_WITH.items() if name in self.space.choices and not point.get(needed)]
+        if point.get("group_ends") and "batches" in self.space.sizes:
             idle.append("batches")
-        if call.get("large_values") and not _takes_large_values(call):
+        if point.get("large_values") and not _takes_large_values(point):
             idle.append("large_values")
-        return call.having(**{name: self.space.smallest_call[name] for name in idle}) if idle else call
+        return point.having(**{name: self.space.smallest_point[name] for name in idle}) if idle else point
 
-    def admits(self, call: HuntCall) -> bool:
-        if call.get("activation") == "silu-mul" and (call["n"] % 2 or call.get("group_ends") == "n"):
+    def admits(self, point: SearchPoint) -> bool:
+        if point.get("activation") == "silu-mul" and (point["n"] % 2 or point.get("group_ends") == "n"):
             return False
-        if _elements(call) > _MOST_ELEMENTS:
+        if _elements(point) > _MOST_ELEMENTS:
             return False
-        huge = [side for side in SIDES if call.get(f"huge_{side}")]
+        huge = [side for side in SIDES if point.get(f"huge_{side}")]
         if len(huge) != 1:
             return not huge
-        place = self.placements(call)[huge[0]]
+        place = self.placements(point)[huge[0]]
         return place.lines > 1 and place.end < min(_LONGEST_SPAN, self.memory // place.itemsize)
 
-    def work(self, call: HuntCall) -> int:
-        terms = math.prod(self.shape(call)) * (call.get("batches") or 1)
-        return int(_elements(call) + terms // _TERMS_PER_ELEMENT)
+    def work(self, point: SearchPoint) -> int:
+        terms = math.prod(self.shape(point)) * (point.get("batches") or 1)
+        return int(_elements(point) + terms // _TERMS_PER_ELEMENT)
 
-    def is_weak(self, call: HuntCall) -> bool:
-        m, n, k = self.shape(call)
-        return min(m * n, m * k, k * n) < _FEW_ELEMENTS if call.exact else m * n < shapes.FEW_FOR_STATISTICS
+    def is_weak(self, point: SearchPoint) -> bool:
+        m, n, k = self.shape(point)
+        return min(m * n, m * k, k * n) < _FEW_ELEMENTS if point.exact else m * n < shapes.FEW_FOR_STATISTICS
 
-    # ---- Tensors and the oracle
+    # ---- The call at a point, and the oracle
 
-    def operands(self, call: HuntCall) -> Operands:
-        return _operands(self, call)
+    def call(self, point: SearchPoint) -> Problem:
+        return _with_values(self, point)
 
-    def tensors(self, call: HuntCall) -> dict[str, Array]:
-        tensors = self.operands(call).tensors()
-        if call.get("out"):  # it starts with a value that no right output has
-            dtype = FORMATS[format_of(call, "out")]
+    def tensors(self, point: SearchPoint) -> dict[str, Array]:
+        call = self.call(point)
+        tensors = dict(call.values) | {name: np.array(number, np.float32) for name, number in call.numbers.items()}
+        if point.get("out"):  # it starts with a value that no right output has
+            dtype = FORMATS[format_of(point, "out")]
             unwritten = ml_dtypes.iinfo(dtype).max if is_integer(dtype) else np.nan  # type: ignore[no-untyped-call]
-            tensors["out"] = np.full(self.output_shape(call), unwritten, dtype)
+            tensors["out"] = np.full(call.out_shape, unwritten, dtype)
         return tensors
 
-    def placements(self, call: HuntCall) -> dict[str, Placement]:
-        problem = self.problem(call)
-        return {side: placement_of(call, problem, side) for side in SIDES}
+    def placements(self, point: SearchPoint) -> dict[str, Placement]:
+        problem = self.problem(point)
+        return {side: placement_of(point, problem, side) for side in SIDES}
 
-    def output_shape(self, call: HuntCall) -> tuple[int, ...]:
-        return self.problem(call).out_shape
+    def assess(self, point: SearchPoint, out: Array, *, explain: bool = False) -> Assessment:
+        if not point.exact:
+            return super().assess(point, out, explain=explain)
+        call, allow = self.call(point), self.allowed(point)
+        has_full_columns = point.get("layout_b") == "broadcast" and call.k > inputs.most_terms(call)
+        is_too_large = point.get("large_values") and out.dtype == FORMATS["bf16"]
+        cannot_round = inputs.cannot_round(call) and not (has_full_columns or is_too_large)
+        expected = oracle.expected_output(call)
+        return oracle.assess_exact(call, out, expected, allow, cannot_round=cannot_round, explain=explain)
 
-    def assess(self, call: HuntCall, out: Array, *, explain: bool = False) -> Assessment:
-        operands, problem, allow = self.operands(call), self.problem(call), self.allowed(call)
-        if not call.exact:
-            return oracle.assess_ordinary(operands, out, allow, explain=explain)
-        has_full_columns = call.get("layout_b") == "broadcast" and problem.k > inputs.most_terms(problem)
-        is_too_large = call.get("large_values") and out.dtype == FORMATS["bf16"]
-        cannot_round = inputs.cannot_round(problem) and not (has_full_columns or is_too_large)
-        expected = oracle.expected_output(operands)
-        return oracle.assess_exact(operands, out, expected, allow, cannot_round=cannot_round, explain=explain)
+    def symptom(self, judgement: Judgement) -> str:
+        return oracle.symptom(judgement)
 
     # ---- What a rule can name
 
-    def quantities_of(self, call: HuntCall, facts: Mapping[str, int]) -> dict[str, Any]:
-        return quantities.quantities_of(self.space, call, self.problem(call), facts)
+    def quantities_of(self, point: SearchPoint, facts: Mapping[str, int]) -> dict[str, Any]:
+        return quantities.quantities_of(self.space, point, self.problem(point), facts)
 
     def quantity(self, name: str) -> Quantity:
         return quantities.quantity_named(name)
@@ -162,29 +166,29 @@ def keeps_the_inputs_range(allow: Collection[str] | None) -> bool:
 
 
 @lru_cache(maxsize=1)  # the runner asks for them, and then the oracle
-def _operands(product: HuntedProduct, call: HuntCall) -> Operands:
-    problem, zeros, is_large = product.problem(call), product.zeros_of_a(call), bool(call.get("large_values"))
-    if call.exact:
-        operands = inputs.exact_operands(problem, call.seed, inputs.ExactPattern(large_first_term=is_large), zeros)
+def _with_values(product: HuntedProduct, point: SearchPoint) -> Problem:
+    problem, zeros, is_large = product.problem(point), product.zeros_of_a(point), bool(point.get("large_values"))
+    if point.exact:
+        call = inputs.with_exact_values(problem, point.seed, inputs.ExactPattern(large_first_term=is_large), zeros)
     else:
-        operands = inputs.ordinary_operands(problem, call.seed, is_large=is_large, zeros_of_a=zeros)
-    for name, tensor in operands.tensors().items():
-        if call.get(f"layout_{name}") == "broadcast" and tensor.ndim > 1:
+        call = inputs.with_ordinary_values(problem, point.seed, is_large=is_large, zeros_of_a=zeros)
+    for name, tensor in call.values.items():
+        if point.get(f"layout_{name}") == "broadcast" and tensor.ndim > 1:
             tensor[..., 1:, :] = tensor[..., :1, :]
-    return operands
+    return call
 
 
-def _elements(call: HuntCall) -> int:
+def _elements(point: SearchPoint) -> int:
     """Of a, b and the output. Groups stack the one that lacks the axis which they cut."""
-    cut, total = call.get("group_ends"), 0
+    cut, total = point.get("group_ends"), 0
     for rows, columns in HuntedProduct.tensor_axes:
         is_stacked = cut and cut not in (rows, columns)
-        total += call[rows] * call[columns] * (call["groups"] if is_stacked else 1)
-    return total if cut else total * (call.get("batches") or 1)
+        total += point[rows] * point[columns] * (point["groups"] if is_stacked else 1)
+    return total if cut else total * (point.get("batches") or 1)
 
 
-def _takes_large_values(call: HuntCall) -> bool:
+def _takes_large_values(point: SearchPoint) -> bool:
     """They are there to show a passage through bf16, with its few bits, or through fp16, with its small range."""
-    passed_through = "bf16" if call.exact else "fp16"
-    formats = {format_of(call, name) for name in ("a", "b", "out")}
-    return not call.get("activation") and formats <= {"fp16", "bf16", "fp32", "fp64"} - {passed_through}
+    passed_through = "bf16" if point.exact else "fp16"
+    formats = {format_of(point, name) for name in ("a", "b", "out")}
+    return not point.get("activation") and formats <= {"fp16", "bf16", "fp32", "fp64"} - {passed_through}

@@ -1,27 +1,17 @@
-"""Decides the outputs of hunts and probes, whichever runner made the call.
-
-Most outputs are of exact inputs, and one comparison with the exact value settles those. Any other goes to the judge's
-screen, and then to the judge.
-"""
-
-from collections.abc import Collection
+"""Decides a product's output on exact inputs, for hunts and probes. One comparison settles most."""
 
 import numpy as np
 
-from gemmrepro.hunting.operation import Assessment
+from gemmrepro.hunting.oracle import Allow, Assessment, assess_once
 from gemmrepro.judge.exact import Terms, activated, exact
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.judge.passing import decide
-from gemmrepro.judge.screen import screen
+from gemmrepro.judge.product_operation import PRODUCT
 from gemmrepro.judge.thresholds import ACTIVATION_ERROR
-from gemmrepro.judge.verdict import judge
 from gemmrepro.operation.activations import ACTIVATIONS
 from gemmrepro.operation.floats import limits, widen
 from gemmrepro.operation.formats import Array, is_integer, name_of, round_to
-from gemmrepro.operation.operands import Operands
+from gemmrepro.operation.problem import Problem
 from gemmrepro.operation.product import Product
-
-Allow = Collection[str] | None
 
 # Exact inputs are there to show gross errors. So beside the error that the judge allows an activation, it may be off by
 # so many units in the last place. Ordinary data holds it to the judge's bound.
@@ -37,9 +27,9 @@ _SYMPTOMS = {
 }
 
 
-def expected_output(operands: Operands) -> Array:
+def expected_output(call: Problem) -> Array:
     """Of exact inputs, whose sums need no care where terms cancel."""
-    return exact(operands, of_piece=_expected_piece)
+    return exact(call.operands(), of_piece=_expected_piece)
 
 
 def _expected_piece(piece: Product) -> Array:
@@ -49,58 +39,40 @@ def _expected_piece(piece: Product) -> Array:
     return activated(piece, terms.finish(a @ b))
 
 
-def misses(operands: Operands, out: Array, expected: Array) -> Array:
+def misses(call: Problem, out: Array, expected: Array) -> Array:
     """The elements of an output of exact inputs that are not plainly right."""
     got = out if out.dtype.kind == "c" else widen(out)
     differs: Array = got != expected
     if not differs.any() or is_integer(out.dtype) or out.dtype.kind == "c":
         return differs
     differs &= got != widen(round_to(expected, out.dtype))
-    activation_rounds = operands.activation and not ACTIVATIONS[operands.activation].exact
+    activation_rounds = call.activation and not ACTIVATIONS[call.activation].exact
     if activation_rounds and out.itemsize > 1 and differs.any():
-        is_close = np.abs(got - expected) <= _room_for_the_activation(operands, expected, name_of(out.dtype))
+        is_close = np.abs(got - expected) <= _room_for_the_activation(call, expected, name_of(out.dtype))
         differs &= ~is_close
     return differs
 
 
 def assess_exact(
-    operands: Operands, out: Array, expected: Array, allow: Allow, *, cannot_round: bool, explain: bool = False
+    call: Problem, out: Array, expected: Array, allow: Allow, *, cannot_round: bool, explain: bool = False
 ) -> Assessment:
     """`cannot_round` says that no step of a right kernel rounds, as far as the inputs decide that."""
-    missed = misses(operands, out, expected)
+    missed = misses(call, out, expected)
     if not missed.any():
         return Assessment("pass")
     holds_the_output = np.array_equal(expected.astype(out.dtype).astype(expected.dtype), expected)
     if cannot_round and holds_the_output and "quantised-inputs" not in (allow or ()):
-        return _explained_proof(operands, out, expected, missed) if explain else Assessment("fail", is_proof=True)
-    assessment = _judged(operands, out, allow, search=False)  # no plan shows on whole numbers
+        return _explained_proof(call, out, expected, missed) if explain else Assessment("fail", is_proof=True)
+    assessment = assess_once(PRODUCT, call, out, allow, search=False)  # no plan shows on whole numbers
     if assessment.decision == "fail" and assessment.judgement and assessment.judgement.verdict != "defect":
         # Small whole numbers are poor evidence of which narrow step was taken, so ordinary data must settle that.
         return Assessment("undecided", needed_judge=True, cause=assessment.cause)
     return assessment
 
 
-def assess_ordinary(operands: Operands, out: Array, allow: Allow, *, explain: bool = False) -> Assessment:
-    """A plan that gives every bit can change the verdict, but is slow to find. A failure gets one with `explain`."""
-    assessment = _judged(operands, out, allow, search=explain)
-    is_provisional = not explain and assessment.judgement is not None and assessment.decision != "fail"
-    return _judged(operands, out, allow, search=True) if is_provisional else assessment
-
-
-def _judged(operands: Operands, out: Array, allow: Allow, *, search: bool) -> Assessment:
-    passed = screen(operands, out, allow)
-    if passed and decide(passed.verdict, passed.permitted) == "pass":
-        return Assessment("pass", needed_judge=passed.basis == "replay")
-    judgement = judge(operands, out, search=search, allow=allow)
-    decision, cause = decide(judgement.verdict, judgement.permitted), judgement.cause
-    if decision == "fail" and judgement.verdict == "reduced-precision":
-        cause += " `allow` does not permit that."
-    return Assessment(decision, needed_judge=True, judgement=judgement, cause=cause, symptom=_symptom(judgement))
-
-
-def _room_for_the_activation(operands: Operands, expected: Array, out_format: str) -> Array:
-    activation = str(operands.activation)
-    size = np.abs(expected_output(operands.having({"activation": None})))
+def _room_for_the_activation(call: Problem, expected: Array, out_format: str) -> Array:
+    activation = str(call.activation)
+    size = np.abs(exact(call.operands().having({"activation": None}), of_piece=_expected_piece))
     if ACTIVATIONS[activation].gated:
         size = np.multiply(*np.split(size, 2, axis=-1))
     ulp = 2 * limits(out_format).half_ulp(np.ascontiguousarray(expected))
@@ -108,9 +80,9 @@ def _room_for_the_activation(operands: Operands, expected: Array, out_format: st
     return room
 
 
-def _explained_proof(operands: Operands, out: Array, expected: Array, missed: Array) -> Assessment:
+def _explained_proof(call: Problem, out: Array, expected: Array, missed: Array) -> Assessment:
     """The judge does not know that these inputs cannot round. It is asked only for a pattern in the error."""
-    judgement = judge(operands, out, search=False, allow=[])
+    judgement = PRODUCT.judge(call, out, search=False, allow=[])
     cause = judgement.cause
     if judgement.verdict != "defect":
         index = tuple(map(int, np.unravel_index(missed.argmax(), missed.shape)))
@@ -118,9 +90,9 @@ def _explained_proof(operands: Operands, out: Array, expected: Array, missed: Ar
             f"On inputs that cannot round, {missed.sum():,} of {missed.size:,} elements are wrong. "
             f"out{list(index)} is {out[index].item():.9g}, not {expected[index].item():.9g}."
         )
-    return Assessment("fail", is_proof=True, judgement=judgement, cause=cause, symptom=_symptom(judgement))
+    return Assessment("fail", is_proof=True, judgement=judgement, cause=cause)
 
 
-def _symptom(judgement: Judgement) -> str:
+def symptom(judgement: Judgement) -> str:
     codes = {reason.code for reason in judgement.reasons}
     return next((name for name, members in _SYMPTOMS.items() if codes.intersection(members)), "")

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from gemmrepro.hunting.calls import HuntCall
-from gemmrepro.hunting.product.problems import AXES, LAID_OUT, placement_of
+from gemmrepro.hunting.product.problems import LAID_OUT, SHAPE_AXES, placement_of
 from gemmrepro.hunting.quantities import Quantity, memory_quantities, switch
-from gemmrepro.hunting.space import Space
+from gemmrepro.hunting.space import SearchPoint, Space
 from gemmrepro.operation.operands import OPERAND_NAMES, SIDES
 from gemmrepro.operation.problem import Problem
 
@@ -18,19 +17,19 @@ _ALIGNMENTS = (2, 4, 8, 16, 32, 64)
 _OPTION, _FACT = "option ", "fact "  # these names are not ours, and so are kept apart
 
 
-def quantities_of(space: Space, call: HuntCall, problem: Problem, facts: Mapping[str, int]) -> dict[str, Any]:
-    row: dict[str, Any] = {axis: call[axis] for axis in space.sizes}
-    row |= {f"{one} x {other}": call[one] * call[other] for one, other in _PAIRS}
+def quantities_of(space: Space, point: SearchPoint, problem: Problem, facts: Mapping[str, int]) -> dict[str, Any]:
+    row: dict[str, Any] = {axis: point[axis] for axis in space.sizes}
+    row |= {f"{one} x {other}": point[one] * point[other] for one, other in _PAIRS}
     for name in space.varied:
         key = _OPTION + name if name in space.options else name
-        row[key] = str(call[name]) if quantity_named(key).kind == "category" else call[name]
+        row[key] = str(point[name]) if quantity_named(key).kind == "category" else point[name]
     if "large_values" in space.varied:  # they are large in another way on each kind of data
-        row["large_values"] = str(call["large_values"] and not call.exact)
-        row["many_bits"] = str(call["large_values"] or not call.exact)
+        row["large_values"] = str(point["large_values"] and not point.exact)
+        row["many_bits"] = str(point["large_values"] or not point.exact)
     if "empty_groups" in space.choices:
         row |= _of_groups(problem.group_ends or ())
     for side in SIDES:
-        place = placement_of(call, problem, side)
+        place = placement_of(point, problem, side)
         row[f"stride_{side}"] = place.line_stride
         row[f"contiguous_{side}"] = str(place.is_contiguous)
     row |= {f"tiles_{tile}": math.ceil(problem.m / tile) * math.ceil(problem.n / tile) for tile in _TILES}
@@ -72,7 +71,7 @@ _GROUP_ALIGNMENT_PHRASES = {
 _BETA_PHRASES = {("=", "None"): "beta is neither 0 nor 1", ("!=", "None"): "beta is 0 or 1"}
 _BATCH_PHRASES = {(">", 0): "there is a batch dimension", ("<=", 0): "there is no batch dimension"}
 _QUANTITIES: dict[str, Quantity] = {
-    **{axis: Quantity(axis.upper(), "size") for axis in AXES},
+    **{axis: Quantity(axis.upper(), "size") for axis in SHAPE_AXES},
     **{
         f"{one} x {other}": Quantity(f"{one.upper()} x {other.upper()}", "product", cost=2, topics=(one, other))
         for one, other in _PAIRS

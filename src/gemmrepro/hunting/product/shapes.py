@@ -3,12 +3,11 @@
 import math
 from random import Random
 
-from gemmrepro.hunting.calls import HuntCall
 from gemmrepro.hunting.drawing import MOST_WORK, draw_choices, draw_size, draw_step, lightened
 from gemmrepro.hunting.layouts import round_up
 from gemmrepro.hunting.operation import HuntedOperation
-from gemmrepro.hunting.product.problems import AXES
-from gemmrepro.hunting.space import Space
+from gemmrepro.hunting.product.problems import SHAPE_AXES
+from gemmrepro.hunting.space import SearchPoint, Space
 from gemmrepro.operation.operands import SIDES
 
 # The upper ends of m, n and k, and how often each kind of shape is drawn. coverage.py reaches beyond them.
@@ -48,9 +47,9 @@ _LONGEST_ORDINARY_K = 8400  # the judge's time grows with it
 _TELLING_KS = ((256, 1024), (1, 1), (16, 256))
 
 
-def draw(operation: HuntedOperation, random: Random, memory: int) -> HuntCall:
+def draw(hunted: HuntedOperation, random: Random, memory: int) -> SearchPoint:
     """A matrix with a huge stride may span `memory` bytes."""
-    space = operation.space
+    space = hunted.space
     for _ in range(_DRAWS_OF_A_SHAPE):
         step = draw_step(random)
         sizes = _shape(space, random, step)
@@ -58,42 +57,42 @@ def draw(operation: HuntedOperation, random: Random, memory: int) -> HuntCall:
             break
     if "batches" in space.sizes:
         sizes["batches"] = _batches(space, random)
-    call = HuntCall(sizes | draw_choices(operation, random, step), seed=random.getrandbits(32))
-    if call.get("batches", 0) > max(_USUAL_BATCHES) and operation.work(call) > MOST_WORK:
-        call = lightened(operation, random, call, kept_axis="batches")
+    point = SearchPoint(sizes | draw_choices(hunted, random, step), seed=random.getrandbits(32))
+    if point.get("batches", 0) > max(_USUAL_BATCHES) and hunted.work(point) > MOST_WORK:
+        point = lightened(hunted, random, point, kept_axis="batches")
     if "huge_a" in space.choices and random.random() < _HUGE_SHARE:
-        call = _with_huge_stride(space, random, call, memory)
-    return call
+        point = _with_huge_stride(space, random, point, memory)
+    return point
 
 
-def for_ordinary_data(space: Space, random: Random, call: HuntCall, turn: int, is_small: bool) -> HuntCall:
+def for_ordinary_data(space: Space, random: Random, point: SearchPoint, turn: int, is_small: bool) -> SearchPoint:
     """Every other one gets a K that tells the most. The judge is slow, so what it will see is mostly small."""
     if is_small and random.random() < _SMALL_SHARE:
         for axis in ("m", "n"):
-            call = space.resized(call, axis, (call[axis] - 1) % _JUDGED_LINES + 1)  # it keeps its remainders
+            point = space.resized(point, axis, (point[axis] - 1) % _JUDGED_LINES + 1)  # it keeps its remainders
     if turn % 2 == 0:
         shortest, longest = _TELLING_KS[turn // 2 % len(_TELLING_KS)]
-        alignment = math.gcd(call["k"], 16)  # that of the drawn K, which the kernel may need
-        call = space.resized(call, "k", round_up(random.randint(shortest, longest), alignment))
-    return on_ordinary_data(space, call)
+        alignment = math.gcd(point["k"], 16)  # that of the drawn K, which the kernel may need
+        point = space.resized(point, "k", round_up(random.randint(shortest, longest), alignment))
+    return on_ordinary_data(space, point)
 
 
-def on_ordinary_data(space: Space, call: HuntCall) -> HuntCall:
-    longer = "m" if call["m"] > call["n"] else "n"
-    times = math.ceil(FEW_FOR_STATISTICS / (call["m"] * call["n"]))
-    call = space.resized(call, longer, call[longer] * times)
-    return space.resized(call, "k", min(call["k"], _LONGEST_ORDINARY_K)).having(exact=False)
+def on_ordinary_data(space: Space, point: SearchPoint) -> SearchPoint:
+    longer = "m" if point["m"] > point["n"] else "n"
+    times = math.ceil(FEW_FOR_STATISTICS / (point["m"] * point["n"]))
+    point = space.resized(point, longer, point[longer] * times)
+    return space.resized(point, "k", min(point["k"], _LONGEST_ORDINARY_K)).having(exact=False)
 
 
 def _shape(space: Space, random: Random, step: int) -> dict[str, int]:
     (ends,) = random.choices(list(_KINDS), list(_KINDS.values()))
     sizes = {}
-    for axis, end in zip(AXES, ends, strict=True):
+    for axis, end in zip(SHAPE_AXES, ends, strict=True):
         own_step = draw_step(random) if random.random() < _OWN_STEP_SHARES[axis] else step
         is_one = random.random() < _ONE_SHARE
         sizes[axis] = space.nearest(axis, 1) if is_one else draw_size(space, random, axis, end, own_step)
     if random.random() < _EQUAL_SIZES_SHARE:
-        equal = random.sample(AXES, random.choice((2, 3)))
+        equal = random.sample(SHAPE_AXES, random.choice((2, 3)))
         least = min(sizes[axis] for axis in equal)
         sizes |= {axis: space.nearest(axis, least) for axis in equal}
     return sizes
@@ -106,12 +105,12 @@ def _batches(space: Space, random: Random) -> int:
     return random.choice([count for count in _USUAL_BATCHES if count in counts] or counts[: len(_USUAL_BATCHES)])
 
 
-def _with_huge_stride(space: Space, random: Random, call: HuntCall, memory: int) -> HuntCall:
+def _with_huge_stride(space: Space, random: Random, point: SearchPoint, memory: int) -> SearchPoint:
     side = random.choice(SIDES)
     huge = random.choice(space.choices[f"huge_{side}"][1:])
-    call = call.having(**{f"huge_{side}": huge})
+    point = point.having(**{f"huge_{side}": huge})
     if huge == "stride":  # each line takes 2 GiB
         rows, columns = "mk" if side == "a" else "kn"
-        lines = columns if call[f"layout_{side}"] == "column" else rows
-        call = space.resized(call, lines, random.randint(2, 1 + memory // 2**31))
-    return call
+        lines = columns if point[f"layout_{side}"] == "column" else rows
+        point = space.resized(point, lines, random.randint(2, 1 + memory // 2**31))
+    return point
