@@ -71,10 +71,11 @@ def first_miss(product: Product, plan: Plan, most_terms: int) -> tuple[Product, 
     A product of more than `most_terms` is replayed on a net of elements that meets every row, column and tile.
     """
     is_small = math.prod(product.shape) * product.k <= most_terms
-    for part in [product] if is_small else map(product.take, _net(product)):
+    parts = [product] if is_small else map(product.take, _net(product))
+    for part in map(piece_on_host, parts):  # the threads that replay it do not share the caller's CUDA stream
         for region, values in replay_tiles(part, plan):
             piece = part.take(region)
-            wrong = bits_differ(values, np.asarray(piece.tensors["out"]))
+            wrong = bits_differ(values, piece.tensors["out"])
             if wrong.any():
                 return piece, wrong
     return None

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmrepro.operation.device import piece_on_host
 from gemmrepro.operation.floats import bits_differ
 from gemmrepro.operation.formats import Array
 from gemmrepro.operation.product import Product
@@ -89,7 +88,7 @@ class Search:
         if wrong.any():
             return self._draw(self.piece, wrong)
         miss = None if self.is_whole else first_miss(self.product, plan, MOST_REPLAYED)
-        return miss and self._draw(piece_on_host(miss[0]), miss[1])
+        return miss and self._draw(*miss)
 
     def _fit(self, plans: list[Plan]) -> Fit | None:
         scores = _score(plans, self.witnesses[0])
