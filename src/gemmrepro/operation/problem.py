@@ -22,6 +22,7 @@ Per = Literal["tensor", "row", "column", "block", "element"]
 
 AXES = ("batch", "m", "n", "k")
 GROUP_ENDS = "group_ends"
+_DENSE = Storage()
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Problem(Call):
     out_dtype: str
     batch: int | None = None  # None: plain matrices, with no batch dimension
     shared_b: bool = False  # one `b` for every batch, as with a 3-D input to a linear layer
-    a: Storage = Storage()
-    b: Storage = Storage()
+    a: Storage = _DENSE
+    b: Storage = _DENSE
     two_of_four: bool = False  # `a` has at most two non-zeros in every aligned four k
     b_dtype: str | None = None  # only where it is not `dtype`
     numbers: dict[str, float] = field(default_factory=dict)  # the operands that are given as one number

@@ -14,7 +14,7 @@ from gemmrepro.cases.case import load_case
 from gemmrepro.judge.judgement import Errors, Judgement, Replay
 from gemmrepro.testing.capturing.comparing.explaining import changes_of
 from gemmrepro.testing.capturing.model_run import HashedProduct
-from gemmrepro.testing.capturing.sightings import ModulePlace
+from gemmrepro.testing.capturing.seen import ModulePlace
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -23,7 +23,7 @@ from gemmrepro.operation.operands import Operands
 from gemmrepro.operation.product import Product
 from gemmrepro.operation.tensor_problem import storage_of
 from gemmrepro.testing.capturing.products import Captured, allowed_steps, call_of
-from gemmrepro.testing.capturing.sightings import Sighting, shape_of
+from gemmrepro.testing.capturing.seen import SeenProduct, shape_of
 
 _MOST_BYTES = 2**28  # of all the copies that wait
 # Elements of a stack's output and of each of its factors. The screen takes that much in one piece, with about 1 GiB.
@@ -31,16 +31,16 @@ _STACK_OUTPUTS, _STACK_INPUTS = 2**22, 2**24
 _HALF = (torch.bfloat16, torch.float16)
 
 # Gets each call with its number, and with its result if it passed in a stack.
-Finish = Callable[[int, Sighting, Captured | None], None]
+Finish = Callable[[int, SeenProduct, Captured | None], None]
 
 
 class Backlog:
     def __init__(self, finish: Finish) -> None:
         self._finish = finish
-        self._waiting: dict[Hashable, list[tuple[int, Sighting]]] = defaultdict(list)
+        self._waiting: dict[Hashable, list[tuple[int, SeenProduct]]] = defaultdict(list)
         self._bytes = 0
 
-    def add(self, number: int, call: Sighting) -> None:
+    def add(self, number: int, call: SeenProduct) -> None:
         room = _room_in_a_stack(call)
         if room < 2:
             self._finish(number, call, None)
@@ -71,11 +71,11 @@ class Backlog:
             self._finish(number, call, result)
 
 
-def _bytes_of(call: Sighting) -> int:
+def _bytes_of(call: SeenProduct) -> int:
     return int(sum(x.nbytes for x in (call.out, *call.given.values())))
 
 
-def _room_in_a_stack(call: Sighting) -> int:
+def _room_in_a_stack(call: SeenProduct) -> int:
     """How many such products the screen takes in one piece; 0 if this one cannot wait."""
     if call.given.keys() - {"bias"} != {"a", "b"} or call.out.device.type not in pytorch.DEVICES:
         return 0
@@ -90,7 +90,7 @@ def _room_in_a_stack(call: Sighting) -> int:
     return int(min(_STACK_OUTPUTS // out.numel(), _STACK_INPUTS // max(a.numel(), b.numel())))
 
 
-def _passed_together(calls: Sequence[Sighting]) -> list[Captured] | None:
+def _passed_together(calls: Sequence[SeenProduct]) -> list[Captured] | None:
     """Each element is tested on its own, so every product of a quiet stack is quiet."""
     stacks = {role: torch.stack([call.given[role] for call in calls]) for role in calls[0].given}
     out = torch.stack([call.out for call in calls])

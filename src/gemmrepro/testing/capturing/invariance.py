@@ -18,7 +18,7 @@ from gemmrepro.testing.capturing.hashes import row_hashes
 from gemmrepro.testing.capturing.kernels import KernelLog
 from gemmrepro.testing.capturing.operators import Arguments
 from gemmrepro.testing.capturing.products import credible_replay, judge_fully
-from gemmrepro.testing.capturing.sightings import ModulePlace, Sighting, unobserved
+from gemmrepro.testing.capturing.seen import ModulePlace, SeenProduct, unobserved
 
 Range = tuple[int, int]  # the first and the last M
 
@@ -170,7 +170,7 @@ def _group(
     log, rows = KernelLog(), min(members[0], _ROWS_TO_JUDGE)
     with log.listening():
         out = multiply(members[0])
-    call = Sighting(
+    call = SeenProduct(
         ModulePlace(),
         "kernel",
         _first_rows(given, rows),
@@ -181,6 +181,6 @@ def _group(
     return SizeGroup(members, _ranges(members, sizes), list(log.names()), partial(_judge, call))
 
 
-def _judge(call: Sighting) -> Judgement:
+def _judge(call: SeenProduct) -> Judgement:
     with unobserved():
         return judge_fully(call)

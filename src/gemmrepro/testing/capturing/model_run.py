@@ -12,7 +12,7 @@ import torch
 from gemmrepro import atomic
 from gemmrepro.errors import InputError, missing_dependency, require_version
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.testing.capturing.sightings import ModulePlace
+from gemmrepro.testing.capturing.seen import ModulePlace
 
 FORMAT, VERSION = "gemmrepro-capture", 1
 _MOST_BYTES = 1 << 30

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch.nn.modules import module as modules
 
-from gemmrepro.testing.capturing.sightings import ModulePlace
+from gemmrepro.testing.capturing.seen import ModulePlace
 
 _KEY = -1  # PyTorch's own count up from 0
 # The attributes in which torch.compile, the data-parallel classes and checkpointing keep the module that they wrap.

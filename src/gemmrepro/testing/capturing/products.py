@@ -23,7 +23,7 @@ from gemmrepro.simulation.architectures import STEPS
 from gemmrepro.simulation.plan import parse
 from gemmrepro.simulation.steps import Narrow
 from gemmrepro.testing.capturing.drafts import CaseDraft
-from gemmrepro.testing.capturing.sightings import Sighting, right_matrix
+from gemmrepro.testing.capturing.seen import SeenProduct, right_matrix
 from gemmrepro.testing.checking.advice import noted
 from gemmrepro.testing.checking.given import DESCRIPTIONS
 from gemmrepro.testing.checking.product import fit_output, operands_of
@@ -48,7 +48,7 @@ class Captured:
     case: Path | None = None
 
     @classmethod
-    def of(cls, seen: Sighting, judgement: Judgement, shape: tuple[int, ...], dtype: str) -> "Captured":
+    def of(cls, seen: SeenProduct, judgement: Judgement, shape: tuple[int, ...], dtype: str) -> "Captured":
         return cls(seen.place.module, seen.name, shape, dtype, seen.settings, judgement, seen.place.backward)
 
     @property
@@ -72,7 +72,7 @@ def spell_place(module: str, backward: bool = False) -> str:
     return f"{name} (backward)" if backward else name
 
 
-def call_of(seen: Sighting, convert: Callable[[Any], Array] = to_array) -> tuple[Problem, Array]:
+def call_of(seen: SeenProduct, convert: Callable[[Any], Array] = to_array) -> tuple[Problem, Array]:
     """The call with its values, and its output."""
     tensors = {role: convert(x) for role, x in seen.given.items() if role not in DESCRIPTIONS}
     operands = operands_of(tensors, {name: x for name, x in seen.given.items() if name in DESCRIPTIONS})
@@ -85,7 +85,7 @@ def _described(operands: Operands, out: Array) -> tuple[Problem, Array]:
     return problem_of(operands.having(terms), name_of(out.dtype)).with_values(operands.tensors()), out
 
 
-def judge_call(seen: Sighting, save: Callable[[CaseDraft], Path] | None) -> Captured:
+def judge_call(seen: SeenProduct, save: Callable[[CaseDraft], Path] | None) -> Captured:
     """With `save`, a suspect is written as a case."""
     call, out = call_of(seen, in_place)
     judgement = _judge_as_far_as_needed(seen, call, out)
@@ -100,7 +100,7 @@ def judge_call(seen: Sighting, save: Callable[[CaseDraft], Path] | None) -> Capt
         return replace(found, judgement=noted(judgement, [Reason("no-case", {"problem": str(error)})], "python"))
 
 
-def _judge_as_far_as_needed(seen: Sighting, call: Problem, out: Array) -> Judgement:
+def _judge_as_far_as_needed(seen: SeenProduct, call: Problem, out: Array) -> Judgement:
     """Most outputs pass where they are. The search for a plan costs the most, and only a doubtful one needs it."""
     with unless_device_is_full():
         brief = _held_to_settings(PRODUCT.screen, seen, call, out)
@@ -110,12 +110,12 @@ def _judge_as_far_as_needed(seen: Sighting, call: Problem, out: Array) -> Judgem
     return judgement if judgement.verdict == "rounding" else judge_fully(seen)
 
 
-def judge_fully(seen: Sighting) -> Judgement:
+def judge_fully(seen: SeenProduct) -> Judgement:
     """On the CPU, and with the search for a plan."""
     return _held_to_settings(PRODUCT.judge, seen, *call_of(seen))
 
 
-def _held_to_settings(judge: Callable[..., _Answer], seen: Sighting, call: Problem, out: Array) -> _Answer:
+def _held_to_settings(judge: Callable[..., _Answer], seen: SeenProduct, call: Problem, out: Array) -> _Answer:
     promised = allowed_steps(seen, call)
     if call.group_ends is not None:
         call, out = _described(*without_padding(call.operands(), out))
@@ -143,7 +143,7 @@ def as_a_guess(judgement: Judgement, module_class: str) -> Judgement:
     return noted(undecided, [Reason("not-linear", {"module": module_class})], "python")
 
 
-def allowed_steps(seen: Sighting, call: Problem) -> list[Narrow] | None:
+def allowed_steps(seen: SeenProduct, call: Problem) -> list[Narrow] | None:
     """A module that is declared to stand in for `F.linear` is held to its promises on any device."""
     if not seen.declared:
         return None
@@ -152,12 +152,12 @@ def allowed_steps(seen: Sighting, call: Problem) -> list[Narrow] | None:
     return None if allowed is None else sorted(allowed)
 
 
-def case_name(seen: Sighting) -> str:
+def case_name(seen: SeenProduct) -> str:
     name = re.sub(r"[^A-Za-z0-9]+", "-", f"{seen.place.module} {seen.name}")
     return name[-_LONGEST_NAME:].strip("-")
 
 
-def with_storage(seen: Sighting, call: Problem) -> Problem:
+def with_storage(seen: SeenProduct, call: Problem) -> Problem:
     """With its matrices lying in memory as they did, since libraries choose a kernel by that."""
     # How packed tensors lay says nothing of the unpacked ones that a case holds.
     is_packed = "packing" in seen.given or call.format_of("b") == "e2m1"
@@ -165,7 +165,7 @@ def with_storage(seen: Sighting, call: Problem) -> Problem:
     return replace(call, a=storage_of(a), b=storage_of(b)).with_values(call.values)
 
 
-def _draft(seen: Sighting) -> CaseDraft:
+def _draft(seen: SeenProduct) -> CaseDraft:
     call, out = call_of(seen)
     return CaseDraft(
         name=case_name(seen),

@@ -13,7 +13,7 @@ from gemmrepro.testing.capturing.backlog import Backlog
 from gemmrepro.testing.capturing.drafts import CaseDraft
 from gemmrepro.testing.capturing.model_run import HashedProduct, ModelRun, this_machine, write_run
 from gemmrepro.testing.capturing.products import Captured, judge_call
-from gemmrepro.testing.capturing.sightings import Sighting, right_matrix
+from gemmrepro.testing.capturing.seen import SeenProduct, right_matrix
 from gemmrepro.testing.capturing.watcher import Watcher
 
 # Their hashes take about 200 MB. A capture may go on for longer, but it cannot then be saved or compared.
@@ -67,7 +67,7 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
         lines += [f"Not judged: {reason} (calls: {number})" for reason, number in self.not_judged.items()]
         return "\n".join([*lines, *map(str, self.suspects)])
 
-    def _on_call(self, call: Sighting) -> None:
+    def _on_call(self, call: SeenProduct) -> None:
         self._latest = None
         matrices = [(x.shape, x.dtype, storage_of(x)) for x in (call.given["a"], right_matrix(call.given))]
         site = (call.place, call.name, repr(call.settings), *matrices)
@@ -78,7 +78,7 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
         self._latest = next(self._numbers)
         self._backlog.add(self._latest, call)
 
-    def _finish(self, number: int, call: Sighting, passed: Captured | None) -> None:
+    def _finish(self, number: int, call: SeenProduct, passed: Captured | None) -> None:
         try:
             self._judged[number] = passed or judge_call(call, self._save_case)
         except InputError as error:
@@ -89,7 +89,7 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
             self._backlog.clear()
             self._hashes.finish()
 
-    def _on_product(self, call: Sighting) -> None:
+    def _on_product(self, call: SeenProduct) -> None:
         if len(self._steps) <= MOST_STEPS:
             self._steps.append((self._step(call), self._latest))
         self._latest = None

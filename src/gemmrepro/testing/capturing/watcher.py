@@ -19,7 +19,7 @@ from gemmrepro.testing.capturing.kernels import KernelLog
 from gemmrepro.testing.capturing.model_run import HashedProduct, OperatorCall
 from gemmrepro.testing.capturing.modules import Places, listening_to_modules
 from gemmrepro.testing.capturing.operators import OPERATORS, Arguments, is_composite, kind_of, named_arguments
-from gemmrepro.testing.capturing.sightings import ModulePlace, Sighting, is_plain, shape_of, unobserved
+from gemmrepro.testing.capturing.seen import ModulePlace, SeenProduct, is_plain, shape_of, unobserved
 from gemmrepro.testing.capturing.unseen import COMPILED, GRAPHS, THREADS, noticing_unseen_work
 
 _MOST_OPERATORS = 1000  # that are remembered between two products
@@ -62,10 +62,10 @@ class Watcher(TorchDispatchMode):
         self._sightings = 0  # products, and calls that may hold one
         self._hooks = ExitStack()
 
-    def _on_call(self, call: Sighting) -> None:
+    def _on_call(self, call: SeenProduct) -> None:
         """For each product operator, and each linear module with a kernel of its own."""
 
-    def _on_product(self, call: Sighting) -> None:
+    def _on_product(self, call: SeenProduct) -> None:
         """For each linear module, and each product operator outside one."""
 
     def _on_unseen(self, reason: str) -> None:
@@ -136,7 +136,7 @@ class Watcher(TorchDispatchMode):
             return out
         given, chosen = operands
         visit = self._thread.running[-1].visit if self._thread.running else 0
-        call = Sighting(self._place(), name, given, out, chosen, visit)
+        call = SeenProduct(self._place(), name, given, out, chosen, visit)
         self._sightings += 1
         with self._our_work():
             self._on_call(call)
@@ -223,7 +223,7 @@ class Watcher(TorchDispatchMode):
                 given, out = linear.in_one_place(given, out)
             if autocast:
                 given = linear.as_multiplied(given, out, autocast, own_kernel)
-            call = Sighting(
+            call = SeenProduct(
                 running.place,
                 name,
                 given,
@@ -240,7 +240,7 @@ class Watcher(TorchDispatchMode):
             if not self._is_in_linear():
                 self._on_product(call)
 
-    def _step(self, call: Sighting) -> HashedProduct:
+    def _step(self, call: SeenProduct) -> HashedProduct:
         """Its hashes are whole once `self._hashes` has been finished."""
         kernels = self._kernels.names()  # before hashing launches more
         hashes: dict[str, str] = {}

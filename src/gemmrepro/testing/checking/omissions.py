@@ -11,10 +11,10 @@ import numpy as np
 
 from gemmrepro.errors import InputError
 from gemmrepro.judge.effects import quantising_inputs
-from gemmrepro.judge.evidence import slope
 from gemmrepro.judge.exact import exact
 from gemmrepro.judge.judgement import Judgement, Reason
 from gemmrepro.judge.residual import Residual
+from gemmrepro.judge.slopes import slope
 from gemmrepro.judge.thresholds import LEAST_SLOPE
 from gemmrepro.judge.verdict import judge
 from gemmrepro.operation.floats import finite_part, limits

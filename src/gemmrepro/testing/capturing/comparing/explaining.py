@@ -28,14 +28,16 @@ from gemmrepro.testing.capturing.products import (
     judge_fully,
     with_storage,
 )
-from gemmrepro.testing.capturing.sightings import Sighting
+from gemmrepro.testing.capturing.seen import SeenProduct
 
 # With only these terms, some rows and columns of a product are a product too. Blocks and packings cannot be cut so.
 _PLAIN_TERMS = {"a", "b", "out", "bias", "c", "alpha", "beta", "activation"}
 
 
 class LoadedPair:
-    def __init__(self, store: TensorStore, left: Sighting, right: Sighting, aligner: Aligner, enough: float) -> None:
+    def __init__(
+        self, store: TensorStore, left: SeenProduct, right: SeenProduct, aligner: Aligner, enough: float
+    ) -> None:
         self._kept = left, right
         self._loaded: list[Arguments] = [
             {
@@ -67,7 +69,7 @@ class LoadedPair:
         write_case = partial(_write_case, write_draft, calls, (left, right))
         return replace(first, tried=self._try_settings(), _write_case=write_case)
 
-    def _common_calls(self) -> list[Sighting]:
+    def _common_calls(self) -> list[SeenProduct]:
         """On the CPU, and without the further rows where they can be left out."""
         calls = []
         for kept, loaded, common in zip(self._kept, self._loaded, self.overlap.common(), strict=True):
@@ -104,7 +106,7 @@ class LoadedPair:
         return tried
 
 
-def _with_broadcast_b(loaded: Arguments, call: Sighting) -> Arguments:
+def _with_broadcast_b(loaded: Arguments, call: SeenProduct) -> Arguments:
     """The store gives back a broadcast tensor in full."""
     b = call.given.get("b")
     if b is not None and b.like.dim() == 3 and b.like.stride(0) == 0 and "group_ends" not in loaded:
@@ -131,7 +133,7 @@ def _with_outputs(overlap: Overlap, outputs: Sequence[torch.Tensor]) -> Overlap:
     return replace(overlap, left=left, right=right)
 
 
-def _judgements(calls: Sequence[Sighting]) -> list[Judgement | None]:
+def _judgements(calls: Sequence[SeenProduct]) -> list[Judgement | None]:
     """A module is evidently meant to be linear if the one that stands in its place in the other run is."""
     judgements: list[Judgement | None] = []
     for call in calls:
@@ -175,7 +177,7 @@ def _facts(step: HashedProduct, with_plan: bool) -> dict[str, Any]:
 
 
 def _write_case(
-    write_draft: WriteDraft, calls: Sequence[Sighting], steps: Sequence[HashedProduct], folder: Path
+    write_draft: WriteDraft, calls: Sequence[SeenProduct], steps: Sequence[HashedProduct], folder: Path
 ) -> Path:
     (ours, left), (theirs, right) = map(call_of, calls)
     if left.dtype != right.dtype or any(ours.format_of(side) != theirs.format_of(side) for side in SIDES):
@@ -192,7 +194,7 @@ def _write_case(
     return write_draft(folder, CaseDraft(case_name(calls[0]), title, with_storage(calls[0], ours), outputs, again))
 
 
-def _repeating(call: Sighting, step: HashedProduct, common_shape: tuple[int, ...]) -> dict[str, Any]:
+def _repeating(call: SeenProduct, step: HashedProduct, common_shape: tuple[int, ...]) -> dict[str, Any]:
     """A case pads an implementation's operands with zeros to its own m and n, so the library meets the run's shape."""
     implementation = dict(call.settings)
     if call.is_module:

@@ -25,7 +25,7 @@ from gemmrepro.testing.capturing.drafts import WriteDraft
 from gemmrepro.testing.capturing.model_run import HashedProduct, ModelRun, OperatorCall, read_run
 from gemmrepro.testing.capturing.products import spell_place
 from gemmrepro.testing.capturing.recorder import Recorder
-from gemmrepro.testing.capturing.sightings import unobserved
+from gemmrepro.testing.capturing.seen import unobserved
 
 Source = Callable[[], Any] | Recorder | str | os.PathLike[str]
 

@@ -11,7 +11,7 @@ from gemmrepro.errors import InputError
 from gemmrepro.testing.capturing.hashes import hash_of, plain
 from gemmrepro.testing.capturing.model_run import HashedProduct, ModelRun
 from gemmrepro.testing.capturing.operators import Arguments, named_arguments
-from gemmrepro.testing.capturing.sightings import Sighting, is_plain
+from gemmrepro.testing.capturing.seen import SeenProduct, is_plain
 from gemmrepro.testing.capturing.watcher import Watcher
 
 
@@ -104,7 +104,7 @@ class Tape(Watcher):  # type: ignore[no-untyped-call]
         super().__init__(linear)
         self._store = store
         self._steps: list[HashedProduct] = []
-        self.calls: list[Sighting] = []  # one for each step, with a `KeptTensor` in the place of each tensor
+        self.calls: list[SeenProduct] = []  # one for each step, with a `KeptTensor` in the place of each tensor
         self.results: list[KeptTensor] = []  # the tensors that the function returned
 
     def record(self, function: Callable[[], Any]) -> ModelRun:
@@ -115,7 +115,7 @@ class Tape(Watcher):  # type: ignore[no-untyped-call]
             self.results = [self._store.keep(x, hash_of(x)) for x in tensors]
         return ModelRun(self._steps, dict(self._unseen))
 
-    def _on_product(self, call: Sighting) -> None:
+    def _on_product(self, call: SeenProduct) -> None:
         step = self._step(call)
         self._hashes.finish()
         kept: Arguments = {

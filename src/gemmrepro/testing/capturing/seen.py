@@ -1,4 +1,4 @@
-"""A product as it was sighted in PyTorch's dispatcher, before any of its tensors is read."""
+"""A product as it was seen in PyTorch's dispatcher, before any of its tensors is read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ class ModulePlace(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class SeenProduct:
     """The tensors are the model's own, so they hold these values only until it goes on.
 
     Making a `Call` of one may unpack or copy them, so products.py does that only for those that it judges.
@@ -42,7 +42,7 @@ def right_matrix(given: Arguments) -> torch.Tensor:
     return matrix
 
 
-def shape_of(call: Sighting) -> tuple[int, ...]:
+def shape_of(call: SeenProduct) -> tuple[int, ...]:
     """A vector counts as a matrix with one row or one column."""
     a, sizes = call.given["a"], list(call.out.shape)
     if right_matrix(call.given).dim() == 1:
