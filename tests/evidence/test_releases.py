@@ -1,4 +1,6 @@
+import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,10 +8,10 @@ from evidence_cases import gemmrepro
 
 from gemmrepro.analysis.tables import tabulate
 from gemmrepro.cases.case import load_case
+from gemmrepro.judge.judgement import Errors, Judgement, Replay
 from gemmrepro.results.runs import load_runs, store_of
 from gemmrepro.results.schema import read_tables
-from gemmrepro.runner.jobs import JobList
-from gemmrepro.runner.records import Run
+from gemmrepro.runner.records import with_explanations
 
 FIRST = Path(__file__).parents[1] / "releases/0.1.0"
 SECOND = FIRST.with_name("format-2")
@@ -48,12 +50,16 @@ def test_the_first_archive_of_runs_still_matches_its_case():
     assert list(verdicts(imported(FIRST / "on-a-cpu-runs.zip", "on-a-cpu")).values()) == ["rounding"] * 4
 
 
-def test_the_first_job_list_still_runs_with_the_worker_that_it_holds():
-    old, new = JobList.read(FIRST / "jobs.json").series[0], load_case(FIRST / "jobs.yaml").jobs.series[0]
-    assert (old.problem, old.recipes, old.digest) == (new.problem, new.recipes, new.digest)
-    assert gemmrepro("run-jobs", FIRST / "jobs.json", "cpu", "host", "receipt")[0] == 0
-    (made,) = Path("results").rglob("run.jsonl.xz")
-    assert [output.screen.verdict for output in Run.read(made).points[0].outputs] == ["rounding"]
+def test_the_case_of_the_first_job_list_gives_the_same_jobs_again():
+    (old,), (new,) = json.loads((FIRST / "jobs.json").read_bytes())["series"], load_case(FIRST / "jobs.yaml").series
+    assert old["digest"] == new.digest
+    assert [job["digest"] for job in old["implementations"]] == [job.digest for job in new.implementations]
+
+
+def test_a_judgement_of_the_first_version_gets_its_explanations():
+    either = Judgement("reduced-precision", "", Errors(1, 1, 1, 1, 0), narrow=["tf32", "partials"])
+    assert with_explanations(either).explanations == [["tf32"], ["partials"]]
+    assert with_explanations(replace(either, replay=Replay("", ""))).explanations == [["tf32", "partials"]]
 
 
 def test_the_first_tables_have_no_basis_and_the_second_have():

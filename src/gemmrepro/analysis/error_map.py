@@ -47,7 +47,7 @@ def error_map(case: Case, result: ResultRow, results: Path, recorded: Path | Non
     job = next(job for job in series.implementations if job.name == result.implementation)
     output = next(out for _, out in stored.results(series, point, job) if out and out.sha256 == result.output_sha256)
     tensors = Inputs(Path(case.jobs.folder)).of(series, point, job)
-    out = store.get(output, tensors.operands)
+    out = store.get(output, tensors)
     assert out is not None
     return map_of(tensors.operands(), out, output.sha256)
 

@@ -87,10 +87,10 @@ def _judge(kept: Kept, hints: list[str], inputs: Inputs, store: Store) -> Judgem
     tensors = inputs.of(kept.series, kept.point, kept.job)
     if tensors.sha256() != kept.output.inputs_sha256:
         raise InputError(f"{kept.point.name}: the inputs, made again, are not the ones that the run hashed")
-    out = store.get(kept.output, tensors.operands)
+    out = store.get(kept.output, tensors)
     assert out is not None
     made_by = store.made_by(kept.output.sha256) or kept.made_by
-    return judged(tensors.operands(), out, kept.output.allowed, hints=hints, made_by=made_by)
+    return judged(tensors, out, kept.output.allowed, hints=hints, made_by=made_by)
 
 
 def _made_by(stored: StoredRun, job: Implementation) -> str:

@@ -20,7 +20,7 @@ from gemmrepro.evidence.offline.imported import is_protected
 from gemmrepro.results.requests import STATE, review, state_file
 from gemmrepro.results.runs import CPU, MODELLED, NO_TOOLKIT, ran_edited_code, run_path, runs_to_show
 from gemmrepro.results.validity import installed, note_host_cuda
-from gemmrepro.runner import host
+from gemmrepro.runner import host, jobs
 from gemmrepro.runner.records import Run
 from gemmrepro.source import source_digest
 from gemmrepro.toolkits.config import HOST
@@ -150,11 +150,13 @@ def _sha256(path: Path) -> str:
 
 
 def _remove_cut_files() -> None:
-    """Snakemake makes a missing file again, but not a damaged one."""
+    """Snakemake makes a missing file again, but not a damaged one, nor an earlier release's list of jobs."""
     for path in RESULTS.glob("jobs/*.json"):
         try:
-            json.loads(path.read_bytes())
+            is_usable = json.loads(path.read_bytes())["version"] == jobs.VERSION
         except ValueError:
+            is_usable = False
+        if not is_usable:
             path.unlink()
     tables = [*TABLES, "cases/*/*.parquet"]
     for pattern, ending in (dict.fromkeys(tables, b"PAR1") | {"report.html": b"</html>"}).items():

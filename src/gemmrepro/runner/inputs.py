@@ -10,11 +10,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from gemmrepro.errors import InputError
+from gemmrepro.judge.operation import Operation
+from gemmrepro.judge.product_operation import PRODUCT
 from gemmrepro.operation import hashing
 from gemmrepro.operation.formats import FORMATS, Array
 from gemmrepro.operation.generators import Recipe, Sparsity, generate
 from gemmrepro.operation.operands import OPERAND_NAMES, Operands, shaped_like
-from gemmrepro.operation.problem import GROUP_ENDS, Problem
+from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.jobs import Implementation, Point, Series
 from gemmrepro.runner.tensor_files import read_stored
 
@@ -50,23 +52,28 @@ class Tensor:
 
 
 class Tensors(dict[str, Tensor]):
-    """The operands of one product, by name, and its settings."""
+    """The values of one call, by name. Each is made when it is first needed, since most outputs are known by a hash."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], settings: Mapping[str, Any] | None = None) -> None:
-        super().__init__(tensors)
-        self.settings = dict(settings or {})
+    def __init__(self, operation: Operation[Problem], problem: Problem, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__({name: Tensor.of(array) for name, array in problem.spelled_out().items()} | dict(tensors))
+        self.operation, self._problem = operation, problem
 
     @classmethod
     def of(cls, problem: Problem, arrays: Mapping[str, Array]) -> "Tensors":
-        """These arrays, and the operands that the problem itself spells out."""
-        arrays = _spelled_out(problem) | dict(arrays)
-        return cls({name: Tensor.of(array) for name, array in arrays.items()}, problem.settings())
+        return cls(PRODUCT, problem, {name: Tensor.of(array) for name, array in arrays.items()})
+
+    def call(self) -> Problem:
+        return self._problem.with_values({name: tensor.array for name, tensor in self.items()})
 
     def operands(self) -> Operands:
-        return Operands.of({name: tensor.array for name, tensor in self.items()} | self.settings)
+        return self.call().operands()
+
+    def replay(self, plan: str) -> Array:
+        return self.operation.replay(self.call(), plan)
 
     def sha256(self) -> str:
-        return hashing.inputs_sha256({name: tensor.identity for name, tensor in self.items()}, self.settings)
+        identities = {name: tensor.identity for name, tensor in self.items()}
+        return hashing.inputs_sha256(identities, self._problem.settings())
 
 
 class Inputs:
@@ -80,7 +87,7 @@ class Inputs:
 
     def of(self, series: Series, point: Point, implementation: Implementation | None = None) -> Tensors:
         problem, resized = series.problem_at(point), series.problem_at(point, implementation)
-        tensors = Tensors.of(problem, {})
+        tensors = Tensors(series.operation, resized, {})
         for name, recipe in series.recipes.items():
             sparsity = point.axes.get("sparsity", 0) if name == "a" else 0
             tensors[name] = self._tensor(name, recipe, sparsity, problem, resized)
@@ -112,13 +119,6 @@ class Inputs:
 def is_drawn_transposed(name: str, shape: tuple[int, ...]) -> bool:
     """`b` and what goes with it are drawn as an n x k weight, so that a wider `b` extends a narrower one."""
     return shaped_like(name) == "b" and len(shape) > 1
-
-
-def _spelled_out(problem: Problem) -> dict[str, Array]:
-    values: dict[str, Any] = dict(problem.numbers)
-    if problem.group_ends is not None:
-        values[GROUP_ENDS] = problem.group_ends
-    return {name: np.array(value, FORMATS[problem.format_of(name)]) for name, value in values.items()}
 
 
 def _resized(array: Array, shape: tuple[int, ...]) -> Array:

@@ -8,13 +8,14 @@ from typing import Any
 
 from gemmrepro import atomic
 from gemmrepro.errors import require_version
+from gemmrepro.judge.operation import Operation
+from gemmrepro.judge.product_operation import PRODUCT
 from gemmrepro.operation.generators import Recipe, Unpacking
 from gemmrepro.operation.problem import Problem, with_tuples
 from gemmrepro.runner.program import Program
 from gemmrepro.simulation.steps import ONLY_IF_ALLOWED
 
 VERSION = 2
-SIZES = ("batch", "m", "n", "k")
 
 Axes = dict[str, Any]
 
@@ -58,10 +59,14 @@ class Series:
     implementations: list[Implementation]
     points: list[Point]
 
+    @property
+    def operation(self) -> Operation[Problem]:
+        return PRODUCT
+
     def problem_at(self, point: Point, implementation: Implementation | None = None) -> Problem:
-        sizes = {axis: point.axes[axis] for axis in SIZES if axis in point.axes}
-        resized: Axes = sizes | (implementation.resize if implementation else {})
-        return replace(self.problem, two_of_four=point.axes.get("sparsity") == "2:4", **resized)
+        sizes = {axis: point.axes[axis] for axis in self.operation.axes if axis in point.axes}
+        problem = self.problem.resized(sizes | (implementation.resize if implementation else {}))
+        return replace(problem, two_of_four=point.axes.get("sparsity") == "2:4")
 
 
 @dataclass(frozen=True)
@@ -84,11 +89,8 @@ class JobList:
     @classmethod
     def read(cls, path: Path) -> "JobList":
         data = json.loads(path.read_bytes())
-        version = data.pop("version")
-        require_version(path, version, 1, VERSION)
-        if version == 1:  # a project keeps its job lists until their cases change
-            for series in data["series"]:
-                series["problem"] = _from_version_1(series["problem"])
+        # An upgrade makes a project's lists again, and a pack carries the reader of its own.
+        require_version(path, data.pop("version"), VERSION)
         programs = {key: Program(**program) for key, program in data["programs"].items()}
         return cls(**data | {"programs": programs, "series": [_series(series) for series in data["series"]]})
 
@@ -109,19 +111,3 @@ def _recipe(data: dict[str, Any]) -> Recipe:
     if values.get("unpacking"):
         values["unpacking"] = Unpacking(**with_tuples(values["unpacking"]))
     return Recipe(**values)
-
-
-def _from_version_1(problem: dict[str, Any]) -> dict[str, Any]:
-    """It had a field for each operand."""
-    has_c, has_bias, out_dtype = problem.pop("has_c"), problem.pop("has_bias"), problem["out_dtype"]
-    numbers = {name: problem.pop(name) for name in ("alpha", "beta", "scale_a", "scale_b", "scale_out")}
-    if numbers["alpha"] == 1:
-        del numbers["alpha"]
-    extras = {}
-    if has_c:
-        extras["c"] = {"dtype": out_dtype, "per": "element", "stacked": problem["batch"] is not None}
-    else:
-        del numbers["beta"]
-    if has_bias:
-        extras["bias"] = {"dtype": out_dtype, "per": "column"}
-    return problem | {"extras": extras, "numbers": {name: x for name, x in numbers.items() if x is not None}}

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.judge.verdict import judge
 from gemmrepro.operation.formats import Array
-from gemmrepro.operation.operands import Operands
+from gemmrepro.runner.inputs import Tensors
 from gemmrepro.source import source_digest
 
 # All that a judgement of given bytes depends on, but for the hints and the judge itself: the hashes of the inputs
@@ -20,7 +19,7 @@ def judge_build() -> str:
 
 
 def judged(
-    operands: Operands,
+    tensors: Tensors,
     out: Array,
     allowed: Sequence[str],
     *,
@@ -28,6 +27,7 @@ def judged(
     hints: Sequence[str] = (),
     made_by: str = "",
 ) -> Judgement:
-    """Calls that promise different things share one judgement, so each row asks `permitted_by` for itself."""
-    judgement = judge(operands, out, search=search, hints=hints, made_by=made_by, allow=allowed or None)
+    """Calls that promise different things share one judgement, so each row asks `held_to` for itself."""
+    call, allow = tensors.call(), allowed or None
+    judgement = tensors.operation.judge(call, out, allow=allow, search=search, hints=hints, made_by=made_by)
     return replace(judgement, permitted=None)

@@ -88,7 +88,7 @@ def _timed_calls(series: Series, repeat: int) -> int:
 
 
 def _screen(tensors: Tensors, out: Array, allowed: tuple[str, ...]) -> Judgement:
-    screen = judged(tensors.operands(), out, allowed, search=False)
+    screen = judged(tensors, out, allowed, search=False)
     # Most of a long sweep is healthy, and these two would make up most of its run file.
     return replace(screen, element=None, tolerance=None) if screen.verdict == "rounding" else screen
 

@@ -154,15 +154,25 @@ class Run:
 
 
 def upgraded(run: Run, version: int) -> Run:
-    """Earlier versions lack only fields that have defaults, and the codes of their failures."""
+    """Fills in what earlier versions lack, where that is not a field's default."""
     if version == VERSION:
         return run
     for point in run.points:
+        point.outputs[:] = [replace(output, screen=with_explanations(output.screen)) for output in point.outputs]
         for place, result in enumerate(point.results):
             if result.status == "failed":
                 failure, exception = failure_before_version_3(result.reason)
                 point.results[place] = replace(result, failure=failure, exception=exception)
     return Run(replace(run.header, quotes_programs=True), run.points)
+
+
+def with_explanations(judgement: Judgement) -> Judgement:
+    """A judgement of version 1 has only `narrow`: all the steps of a decisive plan, or else any one of them."""
+    if judgement.explanations or not judgement.narrow:
+        return judgement
+    if judgement.replay and judgement.replay.decisive:
+        return replace(judgement, explanations=[judgement.narrow])
+    return replace(judgement, explanations=[[step] for step in judgement.narrow])
 
 
 def _point(data: dict[str, Any]) -> PointRecord:

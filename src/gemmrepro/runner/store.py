@@ -1,7 +1,6 @@
 """Outputs by the hash of their bytes. One that a plan reproduces may be stored as that plan alone."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,8 @@ from gemmrepro import atomic
 from gemmrepro.errors import InputError
 from gemmrepro.operation.formats import FORMATS, Array
 from gemmrepro.operation.hashing import bytes_sha256
-from gemmrepro.operation.operands import Operands
+from gemmrepro.runner.inputs import Tensors
 from gemmrepro.runner.records import Output
-from gemmrepro.simulation.replay import replay
 
 
 class Store:
@@ -46,12 +44,12 @@ class Store:
         """The plan that `get` replays. Empty where it has the bytes."""
         return "" if self.find(sha256, "bin") else self.plan(sha256) or ""
 
-    def get(self, output: Output, operands: Callable[[], Operands]) -> Array | None:
+    def get(self, output: Output, tensors: Tensors) -> Array | None:
         """The very bytes that were hashed beside the GPU, or None if they were not kept."""
         if path := self.find(output.sha256, "bin"):
             array = _mapped(path)
         elif plan := self.made_by(output.sha256):
-            path, array = self.find(output.sha256, "plan"), replay(operands(), plan)
+            path, array = self.find(output.sha256, "plan"), tensors.replay(plan)
         else:
             return None
         if bytes_sha256(array) != output.sha256:

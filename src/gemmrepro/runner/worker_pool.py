@@ -27,7 +27,6 @@ from gemmrepro.runner.orphans import CleanupProcess
 from gemmrepro.runner.records import Loads
 from gemmrepro.runner.request import request
 from gemmrepro.runner.worker import HUNTING, LOADED, Reply, Worker, failed
-from gemmrepro.simulation.replay import replay
 
 Launches = Mapping[str, Launch | Unavailable]
 
@@ -166,7 +165,7 @@ class WorkerPool:
     def _builtin(self, job: Implementation, problem: Problem, tensors: Tensors) -> tuple[Reply, Array | None]:
         try:
             if job.backend == "model":
-                out = replay(tensors.operands(), job.options["plan"])
+                out = tensors.replay(job.options["plan"])
             else:
                 out = load_tensor(Path(self._jobs.folder, job.options["file"]), job.options.get("tensor") or None)
         except InputError as error:

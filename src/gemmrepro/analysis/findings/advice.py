@@ -11,9 +11,7 @@ from gemmrepro.judge.judgement import Tolerance
 class Advice:
     check: Check
     best: ControlTrial | None  # of the controls that were tried on that check's sweep
-    limits: list[
-        ControlTrial
-    ]  # the same control, where it did something else or cured other subjects elsewhere
+    limits: list[ControlTrial]  # the same control, where it did something else or cured other subjects elsewhere
     tolerance: Tolerance | None
 
     @property

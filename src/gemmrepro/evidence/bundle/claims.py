@@ -16,9 +16,9 @@ from gemmrepro.operation.groups import cut_axis, split_groups
 from gemmrepro.operation.hashing import bytes_sha256
 from gemmrepro.operation.operands import Operands
 from gemmrepro.operation.product import Product, Region
+from gemmrepro.runner.inputs import Tensors
 from gemmrepro.simulation.description import narrow_steps
 from gemmrepro.simulation.plan import parse
-from gemmrepro.simulation.replay import replay
 
 # Another CPU's BLAS adds the exact product in another order, which moves the last digits of its errors.
 _RELATIVE = 1e-6
@@ -45,7 +45,7 @@ def agree(one: Judgement, other: Judgement) -> bool:
 
 
 def disputed(
-    claim: Judgement, found: Judgement, operands: Operands, out: Array, strictly: bool
+    claim: Judgement, found: Judgement, tensors: Tensors, out: Array, strictly: bool
 ) -> tuple[list[str], list[str]]:
     """What is wrong with `claim`, and what merely differs. `strictly` is for a claim that this very code made."""
     failures, remarks = list[str](), list[str]()
@@ -57,14 +57,14 @@ def disputed(
     for name, value in asdict(found.errors).items():
         if not same(getattr(claim.errors, name), value, within):
             failures.append(f"the error figure {name} is given as {getattr(claim.errors, name)}, but it is {value}")
-    if claim.element and not _is_there(claim.element, operands, out):
+    if claim.element and not _is_there(claim.element, tensors.operands(), out):
         failures.append("the element to check by hand does not have those values")
     if not _overlap(claim, found):
         failures.append("the defect is not where it is claimed to be")
     plan, new_plan = (each.replay.plan if each.replay else None for each in (claim, found))
-    if plan and plan != new_plan and not _replays(plan, operands, out):
+    if plan and plan != new_plan and not _replays(plan, tensors, out):
         failures.append(f"the plan {plan!r:.200} does not give its bits")
-    elif claim.verdict == "reduced-precision" and not _has_its_narrow_steps(claim, found, operands, strictly):
+    elif claim.verdict == "reduced-precision" and not _has_its_narrow_steps(claim, found, tensors, strictly):
         failures.append("it does not take the narrow steps that are claimed")
     if new_plan and plan != new_plan:
         remarks.append("the judge now finds another plan for some outputs; each plan that is claimed was replayed")
@@ -90,17 +90,40 @@ def _may_be_revised(claim: Judgement, found: Judgement) -> bool:
     return "inconclusive" in verdicts or verdicts == ("rounding", "reduced-precision")
 
 
-def _has_its_narrow_steps(claim: Judgement, found: Judgement, operands: Operands, strictly: bool) -> bool:
+def _has_its_narrow_steps(claim: Judgement, found: Judgement, tensors: Tensors, strictly: bool) -> bool:
     """They decide whether a call broke its promise. With no plan, a judgement lists all that would explain it."""
     if claim.narrow == found.narrow:
         return True
     if claim.replay:
-        plain = operands if operands.group_ends is None else split_groups(operands)[0].operands
-        return set(claim.narrow) == set(narrow_steps(parse(claim.replay.plan), Product.of(plain)))
+        return set(claim.narrow) == _steps_of_plan(claim.replay.plan, tensors.operands())
     steps = set(found.narrow)
     if claim.basis is None:  # of version 1, which could not name the steps that came later
         steps &= _STEPS_OF_VERSION_1
     return set(claim.narrow) >= steps or (not strictly and bool(steps & set(claim.narrow)))
+
+
+def _replays(plan: str, tensors: Tensors, out: Array) -> bool:
+    try:
+        return bytes_sha256(tensors.replay(plan)) == bytes_sha256(out)
+    except InputError:
+        return False
+
+
+def _overlap(claim: Judgement, found: Judgement) -> bool:
+    """A later judge may narrow a defect down, but not move it."""
+    axes = (axis for axis in claim.where if claim.where[axis] and found.where.get(axis))
+    return all(
+        any(ours[0] <= theirs[-1] and theirs[0] <= ours[-1] for ours in claim.where[x] for theirs in found.where[x])
+        for x in axes
+    )
+
+
+# The rest is particular to a matrix product. Its whole exact value would take too long for the sake of one element.
+
+
+def _steps_of_plan(plan: str, operands: Operands) -> set[str]:
+    plain = operands if operands.group_ends is None else split_groups(operands)[0].operands
+    return set(narrow_steps(parse(plan), Product.of(plain)))
 
 
 def _is_there(element: Element, operands: Operands, out: Array) -> bool:
@@ -128,19 +151,3 @@ def _is_in_its_group(element: Element, operands: Operands, out: Array) -> bool:
         group = next(each for each in groups if index[cut] < each.end)
         index[cut] -= group.start
     return _is_there(replace(element, index=index), group.operands, out[group.place])
-
-
-def _replays(plan: str, operands: Operands, out: Array) -> bool:
-    try:
-        return bytes_sha256(replay(operands, plan)) == bytes_sha256(out)
-    except InputError:
-        return False
-
-
-def _overlap(claim: Judgement, found: Judgement) -> bool:
-    """A later judge may narrow a defect down, but not move it."""
-    axes = (axis for axis in claim.where if claim.where[axis] and found.where.get(axis))
-    return all(
-        any(ours[0] <= theirs[-1] and theirs[0] <= ours[-1] for ours in claim.where[x] for theirs in found.where[x])
-        for x in axes
-    )

@@ -20,6 +20,7 @@ from gemmrepro.evidence.bundle.portable import code_files, placeholders, section
 from gemmrepro.evidence.foreign import is_well_formed, read_runs, stored_outputs, tabulating
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.results.runs import StoredRun
+from gemmrepro.runner.records import with_explanations
 
 T = TypeVar("T")
 
@@ -62,7 +63,10 @@ def loaded(folder: Path) -> Iterator[tuple[Contents, Manifest]]:
     beside_code = {name for name in present if name.startswith(f"case/{manifest.case}/code-")}
     _require_none_extra(present - ((known | beside_code) & set(manifest.members)))
     claims = read_json(folder / JUDGEMENTS, list[_Claim])
-    judgements = {(claim.inputs_sha256, claim.output_sha256, claim.allowed): claim.judgement for claim in claims}
+    judgements = {
+        (claim.inputs_sha256, claim.output_sha256, claim.allowed): with_explanations(claim.judgement)
+        for claim in claims
+    }
     if not all(map(is_well_formed, judgements.values())):
         raise Damaged(f"{JUDGEMENTS}: a judgement is malformed")
     with placeholders(folder / "case", manifest.withheld):

@@ -11,16 +11,14 @@ from gemmrepro.errors import InputError
 from gemmrepro.evidence.bundle import limits
 from gemmrepro.evidence.bundle.claims import agree, disputed, is_left_open, same
 from gemmrepro.evidence.bundle.contents import Contents, jobs_of
-from gemmrepro.judge.exact import exact
 from gemmrepro.judge.judgement import Errors, Judgement
 from gemmrepro.judge.passing import held_to
 from gemmrepro.operation.difference import difference
 from gemmrepro.operation.formats import FORMATS, Array, round_to
 from gemmrepro.operation.hashing import bytes_sha256
-from gemmrepro.operation.operands import Operands
 from gemmrepro.progress import progress
 from gemmrepro.results.schema import Row
-from gemmrepro.runner.inputs import Inputs
+from gemmrepro.runner.inputs import Inputs, Tensors
 from gemmrepro.runner.jobs import Implementation
 from gemmrepro.runner.judging import Key, judged
 from gemmrepro.runner.measure import padding_sum
@@ -104,22 +102,22 @@ class Rejudging:
         if tensors.sha256() != key[0]:
             self._fail(kept, "the inputs, made again, are not the ones that the run hashed")
             return None
-        operands, full = tensors.operands(), self.contents.judgements.get(key)
+        full = self.contents.judgements.get(key)
         claim = full or kept.output.screen
         try:
-            out = store.get(kept.output, lambda: operands)
+            out = store.get(kept.output, tensors)
         except InputError:
             self._fail(kept, f"the plan in outputs/{key[1]}.plan does not give the output's hash")
             return None
-        if out is None and (out := self._as_rounded(key, kept, operands, claim)) is None:
+        if out is None and (out := self._as_rounded(key, kept, tensors, claim)) is None:
             return None
         if key not in self.judged:
             self.judged.add(key)
             hints = [*filter(None, [claim.replay.plan if claim.replay else None, store.plan(key[1])]), *hints]
             if (search := store.has(key[1])) and full is None:
                 self._fail(kept, "the bundle has its output, but no judgement of it")
-            found = judged(operands, out, key[2], search=search, hints=hints, made_by=store.made_by(key[1]))
-            failures, remarks = disputed(claim, found, operands, out, strictly=self.same_build and search)
+            found = judged(tensors, out, key[2], search=search, hints=hints, made_by=store.made_by(key[1]))
+            failures, remarks = disputed(claim, found, tensors, out, strictly=self.same_build and search)
             self.remarks += remarks
             for job in self._jobs[key].values():
                 was, now = held_to(claim, job.permitted), held_to(found, job.permitted)
@@ -133,11 +131,11 @@ class Rejudging:
             self._fail(kept, "the sum over its padding is not the one that is claimed")
         return out
 
-    def _as_rounded(self, key: Key, kept: Kept, operands: Operands, claim: Judgement) -> Array | None:
+    def _as_rounded(self, key: Key, kept: Kept, tensors: Tensors, claim: Judgement) -> Array | None:
         """An output that was not kept is known all the same, if it has the hash of the exact product rounded once."""
         if limits.terms(kept.series, kept.point, kept.job) > _SMALL_TERMS:
             return None
-        values, dtype = exact(operands), FORMATS[kept.output.dtype]
+        values, dtype = tensors.operation.exact(tensors.call()), FORMATS[kept.output.dtype]
         if bytes_sha256(out := round_to(values, dtype)) == kept.output.sha256:
             if np.array_equal(out, values) and _without_grounds(claim) == _FLAWLESS:
                 self.judged.add(key)  # most of a long sweep, for which the judge would only do the same again

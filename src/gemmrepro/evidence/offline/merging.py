@@ -113,7 +113,7 @@ class Merge:
                 raise InputError(f"{place}: at {kept.point.name} it did not run the product that the case describes")
             arriving = self.project.results / "outputs" / f"{kept.output.sha256}.plan" in self.copies
             if arriving and not store.find(kept.output.sha256, "bin"):
-                store.get(kept.output, tensors.operands)
+                store.get(kept.output, tensors)
 
 
 def _match_runs(contents: Contents, ours: Case) -> None:
