@@ -161,7 +161,7 @@ def _case_writers() -> ModuleType:
 
 
 def _save_draft(*arguments: Any) -> Path:
-    return Path(_case_writers().save_draft(*arguments))
+    return Path(_case_writers().write_case(*arguments))
 
 
 def _examine(

@@ -5,7 +5,7 @@ class InputError(ValueError):
     """Bad input or usage. The message names the file or argument, the cause and the fix."""
 
 
-class Unimportable(InputError):
+class UnimportableCode(InputError):
     """A user's code cannot be loaded. A run records that, and any search stops at it."""
 
     public = "the code cannot be imported"  # the message itself quotes that code's exception, which may hold a secret

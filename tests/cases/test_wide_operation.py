@@ -15,8 +15,8 @@ from wide_cases import WIDE, gptq_case, write_case
 
 from gemmrepro import assert_correct
 from gemmrepro.backends import BACKENDS
+from gemmrepro.cases import saving
 from gemmrepro.cases.case import case_from, load_case
-from gemmrepro.cases.saving import save_product
 from gemmrepro.errors import InputError
 from gemmrepro.judge.exact import exact
 from gemmrepro.operation.files import save_tensors
@@ -25,6 +25,7 @@ from gemmrepro.operation.operands import Operands
 from gemmrepro.operation.tensor_problem import problem_of
 from gemmrepro.runner.inputs import Inputs
 from gemmrepro.runner.jobs import JobList
+from gemmrepro.testing.case_draft import CaseDraft
 from gemmrepro.toolkits.project import shipped
 
 
@@ -33,6 +34,11 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in (standin.NO_GPU | {"GEMMREPRO_CACHE": str(tmp_path / "cache")}).items():
         monkeypatch.setenv(name, value)
+
+
+def saved_case(operands, out, out_dtype):
+    call = problem_of(operands, out_dtype).with_values(operands.tensors())
+    return saving.write_case(Path(), CaseDraft("saved.yaml", "t", call, {"it": out}))
 
 
 def tensors_of(path):
@@ -65,7 +71,7 @@ def test_jobs_survive_their_file(name):
 def test_a_saved_product_is_the_same_product(name):
     original = load_case(write_case(name)).series[0].problem
     operands, out = tensors_of(Path("case.yaml")).operands(), np.zeros(original.out_shape, FORMATS[original.out_dtype])
-    saved = save_product(Path("saved.yaml"), "t", problem_of(operands, original.out_dtype), operands, {"it": out}, {})
+    saved = saved_case(operands, out, original.out_dtype)
     # The saved tensors may lie otherwise in memory, and BLAS then adds the fp64 reference in another order.
     np.testing.assert_allclose(exact(tensors_of(saved).operands()), exact(operands), rtol=1e-13, atol=1e-13)
 
@@ -76,7 +82,7 @@ def test_a_saved_product_may_mix_blocks_with_lines_and_fold_its_batches():
     given = {"scale_a": rng.random((3, 4, 1)), "scale_b": rng.random((2, 6)), "zero_b": rng.random((1, 6))}
     operands = Operands(a, b, c=rng.random(6), alpha=rng.random((4, 1)), **given)
     out = np.zeros((2, 3, 4, 6), np.float32)
-    saved = save_product(Path("saved.yaml"), "t", problem_of(operands, "fp32"), operands, {"it": out}, {})
+    saved = saved_case(operands, out, "fp32")
     np.testing.assert_array_equal(exact(tensors_of(saved).operands()), exact(operands).reshape(6, 4, 6))
 
 

@@ -9,7 +9,7 @@ from gemmrepro import atomic
 from gemmrepro.analysis.environments import numbers
 from gemmrepro.analysis.single import run_case
 from gemmrepro.cases.case import Case
-from gemmrepro.errors import InputError, Unimportable
+from gemmrepro.errors import InputError, UnimportableCode
 from gemmrepro.results.runs import run_path
 from gemmrepro.results.schema import Row
 from gemmrepro.results.validity import is_current
@@ -90,7 +90,7 @@ def try_release(project: Project, case: Case, machine: Machine, base: str, libra
     folder = project.results / "bisect" / case.name / toolkit
     try:
         tables = run_case(project, case.as_reported(), folder, toolkit)
-    except Unimportable as error:
+    except UnimportableCode as error:
         return Step(release, "skipped", str(error))
     rows, comparisons = (table.to_pylist() for table in tables)
     outcomes: dict[str, Literal["good", "bad"]] = {"reproduced": "bad", "not-reproduced": "good"}

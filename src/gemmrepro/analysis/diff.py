@@ -20,7 +20,7 @@ Job = tuple[str, str]  # point, implementation
 
 
 @dataclass(frozen=True)
-class Change:
+class JobChange:
     case: str
     point: str
     implementation: str
@@ -35,7 +35,7 @@ class Change:
 @dataclass(frozen=True)
 class Diff:
     compared: int
-    changes: list[Change]
+    changes: list[JobChange]
 
 
 def diff(old: list[Row], new: list[Row]) -> Diff:
@@ -57,21 +57,21 @@ def diff(old: list[Row], new: list[Row]) -> Diff:
                 matched.add((case, now, job))
                 where = (case, *job, "/".join(was), "/".join(now) if now else None)
                 if others is None:
-                    changes.append(Change(*where, {"verdict": (_outcome(_worst(rows)), "not-run")}, lost=True))
+                    changes.append(JobChange(*where, {"verdict": (_outcome(_worst(rows)), "not-run")}, lost=True))
                 elif found := _changes(rows, others):
                     worse = "verdict" in found and _RANK[found["verdict"][1]] > _RANK[found["verdict"][0]]
-                    changes.append(Change(*where, found, worse))
+                    changes.append(JobChange(*where, found, worse))
     for case, later in after.items():
         for now, jobs in later.items():
             changes += _of_new_jobs(case, now, jobs, [job for job in jobs if (case, now, job) not in matched])
     known = {row["case"] for row in old} | after.keys()
     for case, row in {row["case"]: row for row in new if row["case"] not in known and not row["origin"]}.items():
         job, place = (row["point"], row["implementation"]), f"{row['machine']}/{row['toolkit']}"
-        changes.append(Change(case, *job, None, place, {"verdict": ("absent", "not-run")}, undecided=True))
+        changes.append(JobChange(case, *job, None, place, {"verdict": ("absent", "not-run")}, undecided=True))
     return Diff(compared, changes)
 
 
-def _of_new_jobs(case: str, now: Environment, jobs: dict[Job, list[Row]], new: list[Job]) -> Iterator[Change]:
+def _of_new_jobs(case: str, now: Environment, jobs: dict[Job, list[Row]], new: list[Job]) -> Iterator[JobChange]:
     """Beside the user's own kernel, an attached output only records what that once gave."""
     has_a_kernel = any(rows[0].get("backend") in ("python", "cuda") for rows in jobs.values())
     for job in new:
@@ -79,7 +79,7 @@ def _of_new_jobs(case: str, now: Environment, jobs: dict[Job, list[Row]], new: l
         decision = decision_of(worst)
         if decision != "pass" and not (has_a_kernel and worst.get("backend") == "attached"):
             verdicts = {"verdict": ("absent", _outcome(worst))}
-            yield Change(case, *job, None, "/".join(now), verdicts, decision == "fail", undecided=decision != "fail")
+            yield JobChange(case, *job, None, "/".join(now), verdicts, decision == "fail", undecided=decision != "fail")
 
 
 def _grouped(rows: Iterable[Row]) -> dict[str, dict[Environment, dict[Job, list[Row]]]]:

@@ -1,14 +1,15 @@
-"""The cases that `check`, a failed `assert_correct`, a capture, a comparison and a hunt write."""
+"""Drafts the cases of `check`, of a failed `assert_correct` and of a hunt, and has them written."""
 
 import inspect
 import os
+import re
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gemmrepro.backends.torch import Torch
-from gemmrepro.cases.saving import Document, case_path, failure_path, promise, save_product
+from gemmrepro.cases.saving import promise, write_case
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.found import FoundFault
 from gemmrepro.hunting.product.operation import HuntedProduct
@@ -16,10 +17,8 @@ from gemmrepro.hunting.product.problems import as_laid_out
 from gemmrepro.operation.formats import name_of
 from gemmrepro.operation.operands import spell_shape
 from gemmrepro.operation.tensor_problem import problem_of, storage_of
+from gemmrepro.testing.case_draft import CaseDraft, Document
 from gemmrepro.testing.checking.examine import Examined
-
-if TYPE_CHECKING:
-    from gemmrepro.testing.capturing.drafts import CaseDraft  # imports torch
 
 _FRAMEWORKS = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jax": "jax", "jaxlib": "jax"}
 _INTERMITTENT_REPEATS = 100
@@ -33,9 +32,10 @@ def save_checked(folder: Path, sides: list[Examined], allow: Collection[str] | N
     problem = problem_of(operands, name_of(sides[0].out.dtype), storage_of(operands.a), storage_of(operands.b))
     outputs = dict(zip(["saved"] if len(sides) == 1 else ["first", "second"], (x.out for x in sides), strict=True))
     title = f"{'A saved output' if len(sides) == 1 else 'Two outputs'} of one {problem.dtype} product"
-    subject = "saved" if len(sides) == 1 else None
+    fields = {"symptom": {"of": "saved"}} if len(sides) == 1 else {}
     stock = {"torch": {"backend": "torch"}}
-    return save_product(case_path(folder), title, problem, operands, outputs, stock, subject, allow)
+    call = problem.with_values(operands.tensors())
+    return write_case(folder, CaseDraft(_after_its_folder(folder), title, call, outputs, stock, allow, fields=fields))
 
 
 def save_failure(
@@ -54,9 +54,10 @@ def save_failure(
     title = f"{name or 'A product'} fails its test on {problem.dtype} inputs"
     implementations = {name.strip("_")[:64]: code | promise(allow)} if code else {}
     outputs = {"saved": examined.out}
-    subject = next(iter(implementations), "saved")
-    path = failure_path(folder)
-    return save_product(path, title, problem, examined.operands, outputs, implementations, subject, allow)
+    fields = {"symptom": {"of": next(iter(implementations), "saved")}}
+    call = problem.with_values(examined.operands.tensors())
+    draft = CaseDraft(_after_its_test(folder), title, call, outputs, implementations, allow, fields=fields)
+    return write_case(folder, draft)
 
 
 def save_fault(
@@ -65,7 +66,7 @@ def save_fault(
     """The smallest call of a fault that `gemmrepro.hunt` found."""
     point = fault.smallest
     call, allow = product.call(point), product.allowed(point)
-    problem, operands = as_laid_out(point, call), call.operands()
+    problem = as_laid_out(point, call)
     arguments = {name: point[name] for name in product.space.options}
     outputs = {}
     if fault.output is not None:
@@ -85,20 +86,9 @@ def save_fault(
         raise InputError("that call gave no output to save, and the kernel is no function that a case can call")
     title = f"{name if code else 'A product'} fails at {spell_shape(fault.shape)}"
     fields = fault_fields(name, fault.kind, needs_repeats=fault.needs_repeats)
-    path = failure_path(folder)
-    return save_product(path, title, problem, operands, outputs, implementations, None, allow, fields)
-
-
-def save_draft(folder: Path, draft: "CaseDraft") -> Path:
-    """A product that `capture` suspects, or the first that differs in `compare`."""
-    implementations = {
-        name: {"backend": "torch"} | Torch(**options).model_dump(mode="json", exclude_defaults=True)
-        for name, options in draft.torch_calls.items()
-    }
-    path = folder / f"{draft.name}.yaml"
-    return save_product(
-        path, draft.title, draft.call, draft.call.operands(), draft.outputs, implementations, draft.subject
-    )
+    call = problem.with_values(call.values)
+    draft = CaseDraft(_after_its_test(folder), title, call, outputs, implementations, allow, fields=fields)
+    return write_case(folder, draft)
 
 
 def fault_fields(implementation: str, kind: str, *, needs_repeats: bool) -> Document:
@@ -106,6 +96,20 @@ def fault_fields(implementation: str, kind: str, *, needs_repeats: bool) -> Docu
     gives_no_output = kind in ("raises", "crash", "hang", "misshapen")  # each gives a `failed` row
     symptom = {"of": implementation} | ({"crash": True} if gives_no_output else {})
     return {"symptom": symptom} | ({"repeats": _INTERMITTENT_REPEATS} if needs_repeats else {})
+
+
+def _after_its_folder(folder: Path) -> str:
+    """A case is named by its file, and this one takes its folder's name."""
+    return f"{folder.resolve().name}.yaml"
+
+
+def _after_its_test(folder: Path) -> str:
+    """Under pytest, a failure's case takes the name of its test, with the test's parameters."""
+    current = os.environ.get("PYTEST_CURRENT_TEST") if "pytest" in sys.modules else None  # FILE::CLASS::TEST[ID] (call)
+    if not current:
+        return _after_its_folder(folder)
+    test = current.partition("::")[2].rpartition(" ")[0]
+    return f"{re.sub(r'[^A-Za-z0-9._]+', '-', test)[:90].strip('-.') or 'test'}.yaml"
 
 
 def _implementation(function: Callable[..., Any], framework: str, device: str, folder: Path) -> Document | None:

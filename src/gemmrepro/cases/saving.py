@@ -2,19 +2,17 @@
 
 import json
 import os
-import re
-import sys
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import yaml
 
 from gemmrepro.backends import Backend
 from gemmrepro.backends.base import WITH_SECRETS
+from gemmrepro.backends.torch import Torch
 from gemmrepro.cases.case import case_from
 from gemmrepro.cases.model import VERSION
 from gemmrepro.errors import InputError
@@ -25,8 +23,44 @@ from gemmrepro.operation.groups import output_shape
 from gemmrepro.operation.hashing import identity, inputs_sha256
 from gemmrepro.operation.operands import OPERANDS, SIDES, Operands
 from gemmrepro.operation.problem import GROUP_ENDS, Problem, Storage
+from gemmrepro.testing.case_draft import CaseDraft, Document
 
-Document = dict[str, Any]
+
+def write_case(folder: Path, draft: CaseDraft) -> Path:
+    """Returns where it went: NAME-2.yaml, say, if another case has the name."""
+    document = json.loads(json.dumps(_document(folder, draft)))  # YAML would write shared parts as anchors
+    path = folder / draft.file_name
+    case_from(document, path)
+    text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True).encode()
+    names = (path if number == 1 else path.with_stem(f"{path.stem}-{number}") for number in count(1))
+    folder.mkdir(parents=True, exist_ok=True)
+    return next(name for name in names if _takes(name, text))
+
+
+def _document(folder: Path, draft: CaseDraft) -> Document:
+    """Saves the tensors that it names."""
+    call, operands = draft.call, draft.call.operands()
+    names = [name for name in call.tensor_names if name != GROUP_ENDS]
+    filed = _store(
+        folder, "inputs", {name: _fitted(call, operands, name) for name in names if name not in draft.sources}
+    )
+    sources = filed | dict(draft.sources)
+    document = {"version": VERSION, "title": draft.title[:300]}
+    document |= describe_problem(call, {name: sources[name] for name in names})
+    implementations = {}
+    for name, out in draft.outputs.items():
+        saved = _store(folder, name, {"out": out.reshape(call.out_shape)})["out"]
+        implementations[name] = {"backend": "attached"} | promise(draft.allow) | saved
+    implementations |= {name: _without_defaults(options) for name, options in draft.implementations.items()}
+    problem = document["problem"] | draft.fields.get("problem", {})
+    return document | {"implementations": implementations} | draft.fields | {"problem": problem}
+
+
+def _without_defaults(options: Document) -> Document:
+    """A capture notes every flag of PyTorch's, and most are as usual."""
+    if options["backend"] != "torch":
+        return options
+    return {"backend": "torch"} | Torch(**options).model_dump(mode="json", exclude_defaults=True, context=WITH_SECRETS)
 
 
 def describe_problem(problem: Problem, sources: Mapping[str, Document]) -> Document:
@@ -48,42 +82,6 @@ def describe_problem(problem: Problem, sources: Mapping[str, Document]) -> Docum
     return document
 
 
-def store(folder: Path, stem: str, tensors: Mapping[str, Array]) -> dict[str, Document]:
-    """Saves the tensors, and returns how a case in `folder` names each."""
-    name = f"{stem}-{inputs_sha256({key: identity(x) for key, x in tensors.items()})[:8]}.safetensors"
-    save_tensors(folder / name, tensors)
-    return {key: {"file": name, "tensor": key} for key in tensors}
-
-
-def save_product(
-    path: Path,
-    title: str,
-    problem: Problem,
-    operands: Operands,
-    outputs: Mapping[str, Array],
-    implementations: Mapping[str, Document],
-    subject: str | None = None,
-    allow: Collection[str] | None = None,
-    fields: Mapping[str, Any] | None = None,
-) -> Path:
-    """A case of these very tensors, with `outputs` attached, and any further `fields`.
-
-    `subject` is the implementation that is wrong.
-    """
-    inputs = {name: _fitted(problem, operands, name) for name in problem.tensor_names if name != GROUP_ENDS}
-    attached = {
-        name: {"backend": "attached"}
-        | promise(allow)
-        | store(path.parent, name, {"out": out.reshape(problem.out_shape)})["out"]
-        for name, out in outputs.items()
-    }
-    document = {"title": title[:300]} | describe_problem(problem, store(path.parent, "inputs", inputs))
-    document["implementations"] = attached | dict(implementations)
-    if subject:
-        document["symptom"] = {"of": subject}
-    return write_case(path, document | dict(fields or {}))
-
-
 def describe_backend(backend: Backend, folder: Path) -> Document:
     """As a case in that folder gives it, without an `m` or `n` of its own."""
     options = backend.model_dump(
@@ -91,6 +89,19 @@ def describe_backend(backend: Backend, folder: Path) -> Document:
     )
     files = {name: os.path.relpath(value, folder.absolute()) for name, value in backend if isinstance(value, Path)}
     return {"backend": backend.backend} | options | files
+
+
+def promise(allow: Collection[str] | None) -> Document:
+    """`allow`, as an option of an implementation."""
+    return {} if allow is None else {"permitted": list(allow)}
+
+
+def _store(folder: Path, stem: str, tensors: Mapping[str, Array]) -> dict[str, Document]:
+    """Saves the tensors, and returns how a case in `folder` names each."""
+    name = f"{stem}-{inputs_sha256({key: identity(x) for key, x in tensors.items()})[:8]}.safetensors"
+    if tensors:
+        save_tensors(folder / name, tensors)
+    return {key: {"file": name, "tensor": key} for key in tensors}
 
 
 def _fitted(problem: Problem, operands: Operands, name: str) -> Array:
@@ -108,35 +119,6 @@ def _fitted(problem: Problem, operands: Operands, name: str) -> Array:
     leading = shape[:-2] if problem.groups_cut else output_shape(operands)[:-2]
     spread = np.broadcast_to(tensor, (*leading, *shape[-2:]) if len(shape) == 3 else shape)
     return spread.reshape(shape).astype(FORMATS[problem.format_of(name)], copy=False)
-
-
-def promise(allow: Collection[str] | None) -> Document:
-    """`allow`, as an option of an implementation."""
-    return {} if allow is None else {"permitted": list(allow)}
-
-
-def case_path(folder: Path) -> Path:
-    """A case is named by its file, and this one takes its folder's name."""
-    return folder / f"{folder.resolve().name}.yaml"
-
-
-def failure_path(folder: Path) -> Path:
-    """Under pytest, a failure's case takes the name of its test, with the test's parameters."""
-    current = os.environ.get("PYTEST_CURRENT_TEST") if "pytest" in sys.modules else None  # FILE::CLASS::TEST[ID] (call)
-    if not current:
-        return case_path(folder)
-    test = current.partition("::")[2].rpartition(" ")[0]
-    return folder / f"{re.sub(r'[^A-Za-z0-9._]+', '-', test)[:90].strip('-.') or 'test'}.yaml"
-
-
-def write_case(path: Path, document: Document) -> Path:
-    """Returns where it went: NAME-2.yaml, say, if another case has the name."""
-    document = json.loads(json.dumps({"version": VERSION} | document))  # YAML would write shared parts as anchors
-    case_from(document, path)
-    text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True).encode()
-    names = (path if number == 1 else path.with_stem(f"{path.stem}-{number}") for number in count(1))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return next(name for name in names if _takes(name, text))
 
 
 def _takes(path: Path, text: bytes) -> bool:

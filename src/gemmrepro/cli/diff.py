@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from gemmrepro.analysis.diff import Change, Diff
+from gemmrepro.analysis.diff import Diff, JobChange
 from gemmrepro.analysis.diff import diff as compare
 from gemmrepro.cli.status import Exit
 from gemmrepro.results.schema import RESULTS, read_table
@@ -36,7 +36,7 @@ def diff(
 
 def _show(found: Diff) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    grouped: dict[str, dict[tuple[str, str, str], list[Change]]] = defaultdict(lambda: defaultdict(list))
+    grouped: dict[str, dict[tuple[str, str, str], list[JobChange]]] = defaultdict(lambda: defaultdict(list))
     for change in sorted(found.changes, key=lambda change: (not change.worse, not change.lost)):
         title = " -> ".join(dict.fromkeys(filter(None, [change.old, change.new])))
         grouped[title][change.case, change.implementation, _words(change)].append(change)
@@ -60,7 +60,7 @@ def _show(found: Diff) -> None:
         console.print(f"Of the new jobs, {failing:,} fail and {len(new) - failing:,} are undecided or did not run.")
 
 
-def _words(change: Change) -> str:
+def _words(change: JobChange) -> str:
     others: list[str] = [name for name in ("inputs", "bits", "kernels") if name in change.changes]
     if "verdict" in change.changes:
         verdicts = " -> ".join(change.changes["verdict"])

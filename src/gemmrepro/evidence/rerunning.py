@@ -9,7 +9,7 @@ from gemmrepro.analysis.points import points_named
 from gemmrepro.analysis.tables import tables_of
 from gemmrepro.cases.case import Case
 from gemmrepro.errors import InputError
-from gemmrepro.evidence.bundle.contents import Contents
+from gemmrepro.evidence.bundle.contents import BundleContents
 from gemmrepro.report.wording import say
 from gemmrepro.results.produce import run_jobs
 from gemmrepro.results.runs import StoredRun, write_run
@@ -26,7 +26,7 @@ class Rerun:
     lines: list[str]
 
 
-def runnable(contents: Contents) -> JobList:
+def runnable(contents: BundleContents) -> JobList:
     """The case's jobs, without those whose tensors or arguments were withheld."""
 
     def is_whole(series: Series, job: Implementation) -> bool:
@@ -44,7 +44,7 @@ def runnable(contents: Contents) -> JobList:
     return replace(jobs, series=[each for each in series if each.implementations])
 
 
-def rerun(project: Project, contents: Contents, toolkit: str, folder: Path) -> Rerun:
+def rerun(project: Project, contents: BundleContents, toolkit: str, folder: Path) -> Rerun:
     """Outputs are screened here. None of the bundle's verdicts is taken over."""
     case = contents.case
     stored = StoredRun(run_jobs(project, runnable(contents), toolkit, probe(), Store(folder / "outputs")))

@@ -31,7 +31,7 @@ class InWorker:
         if reason := backend.unsupported(call):
             return CallResult("refused", message=reason)
         job = replace(self._job, options=backend.worker_options(call))
-        reply, out = self._pool.compute(job, call, Tensors.of(call, call.values), timed=0)
+        reply, out = self._pool.compute(job, Tensors.of(call, call.values), timed=0)
         # A hunt is stored and shown on a page, and a program's own text may hold a secret.
         return result_of(reply | {"reason": public_reason(reply, job, target.program)}, out, target.refusals)
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from gemmrepro.cases.saving import Document
 from gemmrepro.hunting.space import AllowedSizes, SearchPoint, Space
 from gemmrepro.operation.formats import FORMATS, is_integer
 from gemmrepro.operation.operands import OPERANDS, SIDES, Side, companions
 from gemmrepro.operation.problem import Problem
+from gemmrepro.testing.case_draft import Document
 
 
 @dataclass(frozen=True)

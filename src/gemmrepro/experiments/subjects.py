@@ -87,7 +87,7 @@ class Workers:
             return CallResult("refused", message=reason, code="unsupported")
         self.calls += 1
         job = replace(subject.job, options=subject.job.options | subject.backend.choices(call))
-        return result_of(*self._pool.compute(job, call, Tensors.of(call, call.values), timed=0))
+        return result_of(*self._pool.compute(job, Tensors.of(call, call.values), timed=0))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import numpy as np
 
 from gemmrepro.backends import Backend
 from gemmrepro.cases.failures import fault_fields
-from gemmrepro.cases.saving import describe_backend, save_product
+from gemmrepro.cases.saving import describe_backend, write_case
 from gemmrepro.cases.series import MAX_ELEMENTS
 from gemmrepro.hunting.product.operation import HuntedProduct
 from gemmrepro.hunting.product.problems import as_laid_out, problem_of
@@ -21,6 +21,7 @@ from gemmrepro.operation.formats import FORMATS, Array, is_integer
 from gemmrepro.operation.operands import companions, spell_shape
 from gemmrepro.operation.problem import Problem
 from gemmrepro.runner.program import Program
+from gemmrepro.testing.case_draft import CaseDraft
 
 _MOST_BYTES = 6 * 2**30 + 2**20  # of a matrix with its gaps: three lines of the least stride that is huge
 HUGE_STRIDES = {"huge_strides": True, "memory": _MOST_BYTES}
@@ -104,5 +105,5 @@ class Target(HuntedProduct):
         implementations = {name: describe_backend(self.backend_for(point), path.parent)}
         title = f"{name} fails at {spell_shape(self.shape(point))}"
         fields = fault_fields(name, kind, needs_repeats=needs_repeats)
-        call = self.call(point)
-        return save_product(path, title, call, call.operands(), {}, implementations, fields=fields)
+        draft = CaseDraft(path.name, title, self.call(point), implementations=implementations, fields=fields)
+        return write_case(path.parent, draft)

@@ -56,14 +56,14 @@ class Tensors(dict[str, Tensor]):
 
     def __init__(self, operation: Operation[Problem], problem: Problem, tensors: Mapping[str, Tensor]) -> None:
         super().__init__({name: Tensor.of(array) for name, array in problem.spelled_out().items()} | dict(tensors))
-        self.operation, self._problem = operation, problem
+        self.operation, self.problem = operation, problem
 
     @classmethod
     def of(cls, problem: Problem, arrays: Mapping[str, Array]) -> "Tensors":
         return cls(PRODUCT, problem, {name: Tensor.of(array) for name, array in arrays.items()})
 
     def call(self) -> Problem:
-        return self._problem.with_values({name: tensor.array for name, tensor in self.items()})
+        return self.problem.with_values({name: tensor.array for name, tensor in self.items()})
 
     def operands(self) -> Operands:
         return self.call().operands()
@@ -73,7 +73,7 @@ class Tensors(dict[str, Tensor]):
 
     def sha256(self) -> str:
         identities = {name: tensor.identity for name, tensor in self.items()}
-        return hashing.inputs_sha256(identities, self._problem.settings())
+        return hashing.inputs_sha256(identities, self.problem.settings())
 
 
 class Inputs:

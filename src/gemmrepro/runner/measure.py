@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from gemmrepro.errors import Unimportable
+from gemmrepro.errors import UnimportableCode
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.operation.difference import difference
 from gemmrepro.operation.formats import Array
@@ -39,7 +39,6 @@ def measure(
     replayed: dict[tuple[str, str], Answer] = {}  # a case's models often share a plan, and a replay is slow
     operands = [inputs.of(series, point, job) for job in series.implementations]  # held, so that they are shared
     for job, tensors in zip(series.implementations, operands, strict=True):
-        problem = series.problem_at(point, job)
         for repeat in range(jobs.repeats):
             if job.backend == "model":
                 plan_and_inputs = job.options["plan"], tensors.sha256()
@@ -55,7 +54,7 @@ def measure(
                     screen = known(key) or _screen(tensors, out, job.allowed)
                     padding = padding_sum(out, series.problem_at(point))
                     shape, allowed = list(out.shape), list(job.allowed)
-                    outputs.append(Output(key[1], key[0], problem.out_dtype, shape, screen, padding, allowed))
+                    outputs.append(Output(key[1], key[0], tensors.problem.out_dtype, shape, screen, padding, allowed))
                     arrays.append(out)
                 reply = reply | {"output": places[key]}
             reason = public_reason(reply, job, jobs.programs.get(job.program))
@@ -73,8 +72,8 @@ def _call(series: Series, point: Point, job: Implementation, tensors: Tensors, p
     if obstacle := pool.obstacle(job):
         return obstacle, None
     try:
-        return pool.compute(job, series.problem_at(point, job), tensors, _timed_calls(series, repeat))
-    except Unimportable:  # which is that job's obstacle from now on
+        return pool.compute(job, tensors, _timed_calls(series, repeat))
+    except UnimportableCode:  # which is that job's obstacle from now on
         obstacle = pool.obstacle(job)
         assert obstacle
         return obstacle, None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gemmrepro import atomic
-from gemmrepro.errors import InputError, Unimportable, require_version
+from gemmrepro.errors import InputError, UnimportableCode, require_version
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.operation.difference import Distance
 from gemmrepro.runner.failures import Failure, failure_before_version_3
@@ -123,12 +123,12 @@ class Run:
         """The first result of code that could not be loaded."""
         return next((result for point in self.points for result in point.results if result.unimportable), None)
 
-    def import_error(self, prefix: str = "") -> Unimportable | None:
+    def import_error(self, prefix: str = "") -> UnimportableCode | None:
         """For that result, in the program's own words if this run still has those."""
         if not (result := self.unimportable()):
             return None
         said = (each.reason for each in reversed(self.messages) if each.implementation == result.implementation)
-        error = Unimportable(f"{prefix}{result.implementation}: {next(said, result.reason)}")
+        error = UnimportableCode(f"{prefix}{result.implementation}: {next(said, result.reason)}")
         error.public = f"{prefix}{result.implementation}: {result.reason}"
         return error
 

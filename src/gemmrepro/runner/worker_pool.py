@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmrepro.errors import InputError, Unimportable
+from gemmrepro.errors import InputError, UnimportableCode
 from gemmrepro.operation.files import load_tensor
 from gemmrepro.operation.formats import FORMATS, Array, name_of
 from gemmrepro.operation.problem import Problem
@@ -53,24 +53,20 @@ class WorkerPool:
             return not_run(Unavailable("not-run", f"given up after {GIVE_UP_AFTER} failures in a row"))
         return self._unimportable.get(implementation.digest)
 
-    def compute(
-        self, job: Implementation, problem: Problem, tensors: Tensors, timed: int
-    ) -> tuple[Reply, Array | None]:
+    def compute(self, job: Implementation, tensors: Tensors, timed: int) -> tuple[Reply, Array | None]:
         if self._jobs.programs[job.program].kind == "builtin":
-            reply, out = self._builtin(job, problem, tensors)
+            reply, out = self._builtin(job, tensors)
         else:
-            reply, out = self._in_worker(job, problem, tensors, timed)
-        return reply, None if out is None else _cleared_outside_groups(out, problem)
+            reply, out = self._in_worker(job, tensors, timed)
+        return reply, None if out is None else _cleared_outside_groups(out, tensors.problem)
 
-    def _in_worker(
-        self, job: Implementation, problem: Problem, tensors: Tensors, timed: int
-    ) -> tuple[Reply, Array | None]:
-        path = self._scratch / uuid.uuid4().hex
+    def _in_worker(self, job: Implementation, tensors: Tensors, timed: int) -> tuple[Reply, Array | None]:
+        problem, path = tensors.problem, self._scratch / uuid.uuid4().hex
         fields = job.options | request(problem, tensors, self._scratch) | {"out": str(path), "timed": str(timed)}
         reply = self._ask(job, fields)
         if reply.get("unimportable"):
             self._unimportable[job.digest] = reply
-            raise Unimportable(f"{job.name}: {reply['reason']}")
+            raise UnimportableCode(f"{job.name}: {reply['reason']}")
         dtype = FORMATS[problem.out_dtype]
         size = math.prod(problem.out_shape) * dtype.itemsize
         if reply["status"] == "failed" and shutil.disk_usage(self._scratch).free < size:
@@ -162,7 +158,7 @@ class WorkerPool:
                 facts = Path(path).stat()
                 self._loads.files.setdefault(path, [facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns])
 
-    def _builtin(self, job: Implementation, problem: Problem, tensors: Tensors) -> tuple[Reply, Array | None]:
+    def _builtin(self, job: Implementation, tensors: Tensors) -> tuple[Reply, Array | None]:
         try:
             if job.backend == "model":
                 out = tensors.replay(job.options["plan"])
@@ -170,7 +166,7 @@ class WorkerPool:
                 out = load_tensor(Path(self._jobs.folder, job.options["file"]), job.options.get("tensor") or None)
         except InputError as error:
             return {"status": "failed", "failure": "unreadable", "reason": str(error)}, None
-        got, wanted = (name_of(out.dtype), out.shape), (problem.out_dtype, problem.out_shape)
+        got, wanted = (name_of(out.dtype), out.shape), (tensors.problem.out_dtype, tensors.problem.out_shape)
         if got != wanted:
             return failed("misshapen", f"the output is {got}, but the problem's is {wanted}"), None
         return {"status": "ok", "device": job.backend}, out

@@ -31,7 +31,7 @@ from gemmrepro.runner.records import PointRecord
 
 
 @dataclass(frozen=True)
-class Contents:
+class BundleContents:
     folder: Path
     case: Case
     runs: list[StoredRun]  # in the order of their paths

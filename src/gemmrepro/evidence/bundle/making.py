@@ -14,7 +14,7 @@ from gemmrepro.cases.document import read_document
 from gemmrepro.errors import InputError
 from gemmrepro.evidence import archive
 from gemmrepro.evidence.bundle import limits, manifest, privacy
-from gemmrepro.evidence.bundle.contents import Contents
+from gemmrepro.evidence.bundle.contents import BundleContents
 from gemmrepro.evidence.bundle.portable import code_files, placeholders, private_values, write_case
 from gemmrepro.evidence.bundle.reply import sentences
 from gemmrepro.evidence.bundle.sharing import shareable_judgement, shareable_run
@@ -44,7 +44,7 @@ def make_bundle(
             own = set() if with_tensors else {key for key, each in kept.items() if _is_the_users(each)}
             shared = {key: shareable_judgement(each, key in own) for key, each in judgements.items()}
             runs = [shareable_run(stored, case, bundled, with_tensors) for stored in runs]
-            contents = Contents(folder, bundled, runs, shared, withheld)
+            contents = BundleContents(folder, bundled, runs, shared, withheld)
             _write_claims(project, contents)
             left_out = _write_outputs(contents, {key: kept[key] for key in kept if key not in own}, store)
             for name, text in contents.texts().items():
@@ -57,7 +57,7 @@ def _is_the_users(kept: Kept) -> bool:
     return kept.job.backend == "attached" or any(recipe.file for recipe in kept.series.recipes.values())
 
 
-def _write_claims(project: Project, contents: Contents) -> None:
+def _write_claims(project: Project, contents: BundleContents) -> None:
     folder, locks = contents.folder, project.lock_files()
     for stored in contents.runs:
         toolkit = stored.run.header.toolkit
@@ -73,7 +73,7 @@ def _write_claims(project: Project, contents: Contents) -> None:
     write_tables(*contents.tables, folder)
 
 
-def _write_outputs(contents: Contents, kept: dict[Key, Kept], store: Store) -> int:
+def _write_outputs(contents: BundleContents, kept: dict[Key, Kept], store: Store) -> int:
     """The examples first, while there is room and `verify` will have time. Returns how many stay behind."""
     examples = {(side.inputs_sha256, side.output_sha256) for check in contents.findings.checks for side in check.sides}
 
@@ -94,7 +94,7 @@ def _write_outputs(contents: Contents, kept: dict[Key, Kept], store: Store) -> i
     return sum(not target.has(key[1]) for key in kept)
 
 
-def _seal(contents: Contents, target: Path) -> None:
+def _seal(contents: BundleContents, target: Path) -> None:
     described = manifest.Manifest(
         case=contents.case.name,
         release=manifest.release(),
@@ -118,7 +118,7 @@ def _seal(contents: Contents, target: Path) -> None:
         shutil.copyfile(contents.folder / manifest.REPLY, partial)
 
 
-def _notes(contents: Contents, original: Case, left_out: int) -> list[str]:
+def _notes(contents: BundleContents, original: Case, left_out: int) -> list[str]:
     notes, code = [], code_files(contents.case)
     if contents.withheld:
         notes.append("Your own tensors, and the outputs made from them, are left out, so `verify` cannot judge them.")

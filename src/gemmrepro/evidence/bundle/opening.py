@@ -14,7 +14,7 @@ from gemmrepro.errors import InputError
 from gemmrepro.evidence import archive
 from gemmrepro.evidence.archive import Damaged
 from gemmrepro.evidence.bundle import limits
-from gemmrepro.evidence.bundle.contents import Contents
+from gemmrepro.evidence.bundle.contents import BundleContents
 from gemmrepro.evidence.bundle.manifest import INPUTS, JUDGEMENTS, REPLY, REPORT, TABLES, Manifest
 from gemmrepro.evidence.bundle.portable import code_files, placeholders, sections
 from gemmrepro.evidence.foreign import is_well_formed, read_runs, stored_outputs, tabulating
@@ -34,7 +34,7 @@ class _Claim:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[Contents, Manifest]]:
+def opened(path: Path) -> Iterator[tuple[BundleContents, Manifest]]:
     with archive.unsealed(path, archive.BUNDLE) as (folder, _):
         try:
             with loaded(folder) as bundle:
@@ -44,7 +44,7 @@ def opened(path: Path) -> Iterator[tuple[Contents, Manifest]]:
 
 
 @contextmanager
-def loaded(folder: Path) -> Iterator[tuple[Contents, Manifest]]:
+def loaded(folder: Path) -> Iterator[tuple[BundleContents, Manifest]]:
     """Of a bundle that `archive.unsealed` has unpacked."""
     manifest = read_json(folder / archive.MANIFEST, Manifest)
     present, case = set(archive.members(folder)) - {archive.MANIFEST}, f"case/{manifest.case}.yaml"
@@ -72,7 +72,7 @@ def loaded(folder: Path) -> Iterator[tuple[Contents, Manifest]]:
     with placeholders(folder / "case", manifest.withheld):
         limits.require_small_case(data, folder / case, len(runs))
         stored = [StoredRun(run) for run in runs.values()]
-        contents = Contents(folder, _case(data, folder / case), stored, judgements, manifest.withheld)
+        contents = BundleContents(folder, _case(data, folder / case), stored, judgements, manifest.withheld)
         _require_none_extra(beside_code - known - {f"case/{name}" for name in code_files(contents.case)})
         with tabulating("a run or a judgement"):
             _ = contents.rows

@@ -10,7 +10,7 @@ from gemmrepro.analysis.verdicts import Kept, kept_outputs
 from gemmrepro.errors import InputError
 from gemmrepro.evidence.bundle import limits
 from gemmrepro.evidence.bundle.claims import agree, disputed, is_left_open, same
-from gemmrepro.evidence.bundle.contents import Contents, jobs_of
+from gemmrepro.evidence.bundle.contents import BundleContents, jobs_of
 from gemmrepro.judge.judgement import Errors, Judgement
 from gemmrepro.judge.passing import held_to
 from gemmrepro.operation.difference import difference
@@ -32,7 +32,7 @@ _NEAR = 2.0**-28  # far more than the exact product's own error
 
 @dataclass
 class Rejudging:
-    contents: Contents
+    contents: BundleContents
     same_build: bool
     judged: set[Key] = field(default_factory=set)
     failures: list[str] = field(default_factory=list)

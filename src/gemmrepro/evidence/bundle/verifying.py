@@ -10,7 +10,7 @@ from gemmrepro.analysis.environments import grouped
 from gemmrepro.analysis.points import points_named
 from gemmrepro.evidence.archive import BUNDLE, MAX_UNPACKED, Damaged
 from gemmrepro.evidence.bundle import manifest, reply
-from gemmrepro.evidence.bundle.contents import Contents
+from gemmrepro.evidence.bundle.contents import BundleContents
 from gemmrepro.evidence.bundle.manifest import INPUTS, REPLY, TABLES, Manifest
 from gemmrepro.evidence.bundle.opening import opened, read_json
 from gemmrepro.evidence.bundle.rejudging import Rejudging
@@ -59,7 +59,7 @@ def verify(path: Path) -> Verification:
         return Verification(failures, finding, _coverage(contents, judging), remarks, _unchecked(contents, judging))
 
 
-def _table(contents: Contents, name: str, schema: pa.Schema, rows: list[Row], same_build: bool) -> list[str]:
+def _table(contents: BundleContents, name: str, schema: pa.Schema, rows: list[Row], same_build: bool) -> list[str]:
     try:
         stored = pq.ParquetFile(contents.folder / name).metadata
         size = sum(stored.row_group(i).total_byte_size for i in range(stored.num_row_groups))
@@ -77,13 +77,13 @@ def _table(contents: Contents, name: str, schema: pa.Schema, rows: list[Row], sa
     return []
 
 
-def _inputs(contents: Contents) -> list[str]:
+def _inputs(contents: BundleContents) -> list[str]:
     made = [_Inputs(each["variant"], each["point"], each["tensors"]) for each in contents.inputs()]
     stored = read_json(contents.folder / INPUTS, list[_Inputs])
     return [] if made == stored else [f"{INPUTS} does not have the hashes of the case's inputs"]
 
 
-def _texts(contents: Contents, described: Manifest, same_build: bool) -> tuple[list[str], list[str]]:
+def _texts(contents: BundleContents, described: Manifest, same_build: bool) -> tuple[list[str], list[str]]:
     """Failures, and remarks."""
     written, others = contents.texts(), [name for name in described.members if name.startswith("repro.")]
     stored = {name: (contents.folder / name).read_bytes() for name in {*written, *others} if name in described.members}
@@ -101,7 +101,7 @@ def _texts(contents: Contents, described: Manifest, same_build: bool) -> tuple[l
     return failures, [remark] if differing else []
 
 
-def _unchecked(contents: Contents, judging: Rejudging) -> list[str]:
+def _unchecked(contents: BundleContents, judging: Rejudging) -> list[str]:
     measured = [row for row in contents.rows[0] if row["origin"] == "measured"]
     if contents.withheld:
         return ["the reporter's own tensors are left out, and so nothing that was made from them could be judged"]
@@ -122,7 +122,7 @@ def _unchecked(contents: Contents, judging: Rejudging) -> list[str]:
     return unchecked
 
 
-def _coverage(contents: Contents, judging: Rejudging) -> list[str]:
+def _coverage(contents: BundleContents, judging: Rejudging) -> list[str]:
     rows = [row for row in contents.rows[0] if row["status"] == "ok"]
     rest = [row for row in rows if not judging.covers(row)]
     lines = [f"Judged again from their bytes: {len(rows) - len(rest):,} of the {len(rows):,} rows that have an output."]

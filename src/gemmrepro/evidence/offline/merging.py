@@ -11,7 +11,7 @@ from gemmrepro.analysis.verdicts import kept_outputs
 from gemmrepro.cases.case import Case, case_name, load_case
 from gemmrepro.errors import InputError
 from gemmrepro.evidence.archive import members, sha256
-from gemmrepro.evidence.bundle.contents import Contents
+from gemmrepro.evidence.bundle.contents import BundleContents
 from gemmrepro.evidence.bundle.portable import code_of, write_case
 from gemmrepro.evidence.bundle.sharing import with_digests_of
 from gemmrepro.evidence.foreign import read_runs, stored_outputs, tabulating
@@ -66,7 +66,7 @@ class Merge:
                 self.new[place] = run
                 self.copies |= {self.project.results / IMPORTED / place: root / place, target: root / place}
 
-    def adopt(self, contents: Contents) -> None:
+    def adopt(self, contents: BundleContents) -> None:
         """A bundle's case, if the project has none of that name. The next `report` would run any code in it."""
         case, folder = contents.case, contents.case.path.parent
         if contents.withheld:
@@ -116,7 +116,7 @@ class Merge:
                 store.get(kept.output, tensors)
 
 
-def _match_runs(contents: Contents, ours: Case) -> None:
+def _match_runs(contents: BundleContents, ours: Case) -> None:
     """Bundling moved the case's files, which changed its digests. Those that our case would get are changed back."""
     with TemporaryDirectory(prefix="gemmrepro-") as scratch:
         bundled = load_case(write_case(ours, Path(scratch, "ours"), with_tensors=True)[0])

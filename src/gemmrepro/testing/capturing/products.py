@@ -22,8 +22,8 @@ from gemmrepro.operation.tensor_problem import problem_of, storage_of
 from gemmrepro.simulation.architectures import STEPS
 from gemmrepro.simulation.plan import parse
 from gemmrepro.simulation.steps import Narrow
-from gemmrepro.testing.capturing.drafts import CaseDraft
 from gemmrepro.testing.capturing.seen import SeenProduct, right_matrix
+from gemmrepro.testing.case_draft import CaseDraft
 from gemmrepro.testing.checking.advice import noted
 from gemmrepro.testing.checking.given import DESCRIPTIONS
 from gemmrepro.testing.checking.product import fit_output, operands_of
@@ -168,10 +168,10 @@ def with_storage(seen: SeenProduct, call: Problem) -> Problem:
 def _draft(seen: SeenProduct) -> CaseDraft:
     call, out = call_of(seen)
     return CaseDraft(
-        name=case_name(seen),
+        file_name=f"{case_name(seen)}.yaml",
         title=f"{seen.name} in {seen.place.module or 'a model'}, as captured",
         call=with_storage(seen, call),
         outputs={"captured": out},
-        torch_calls={"torch": seen.settings},
-        subject="captured" if seen.own_kernel else "torch",
+        implementations={"torch": {"backend": "torch", **seen.settings}},
+        fields={"symptom": {"of": "captured" if seen.own_kernel else "torch"}},
     )

@@ -10,11 +10,11 @@ from typing import Any
 from gemmrepro.errors import InputError
 from gemmrepro.operation.tensor_problem import storage_of
 from gemmrepro.testing.capturing.backlog import Backlog
-from gemmrepro.testing.capturing.drafts import CaseDraft
 from gemmrepro.testing.capturing.model_run import HashedProduct, ModelRun, this_machine, write_run
 from gemmrepro.testing.capturing.products import Captured, judge_call
 from gemmrepro.testing.capturing.seen import SeenProduct, right_matrix
 from gemmrepro.testing.capturing.watcher import Watcher
+from gemmrepro.testing.case_draft import CaseDraft
 
 # Their hashes take about 200 MB. A capture may go on for longer, but it cannot then be saved or compared.
 MOST_STEPS = 100_000

@@ -16,7 +16,6 @@ from gemmrepro.simulation.plan import parse
 from gemmrepro.testing.capturing.comparing.difference import FirstDifference
 from gemmrepro.testing.capturing.comparing.overlap import Aligner, ComparedSide, Overlap, distance, side_of
 from gemmrepro.testing.capturing.comparing.tape import KeptTensor, TensorStore, as_it_lay
-from gemmrepro.testing.capturing.drafts import CaseDraft, WriteDraft
 from gemmrepro.testing.capturing.flags import remedies_for
 from gemmrepro.testing.capturing.model_run import HashedProduct
 from gemmrepro.testing.capturing.operators import Arguments
@@ -29,6 +28,7 @@ from gemmrepro.testing.capturing.products import (
     with_storage,
 )
 from gemmrepro.testing.capturing.seen import SeenProduct
+from gemmrepro.testing.case_draft import CaseDraft, WriteDraft
 
 # With only these terms, some rows and columns of a product are a product too. Blocks and packings cannot be cut so.
 _PLAIN_TERMS = {"a", "b", "out", "bias", "c", "alpha", "beta", "activation"}
@@ -191,12 +191,13 @@ def _write_case(
     }
     title = f"{calls[0].name} in {calls[0].place.module or 'a model'} differs between two runs"
     outputs = {"left": left, "right": right}
-    return write_draft(folder, CaseDraft(case_name(calls[0]), title, with_storage(calls[0], ours), outputs, again))
+    draft = CaseDraft(f"{case_name(calls[0])}.yaml", title, with_storage(calls[0], ours), outputs, again)
+    return write_draft(folder, draft)
 
 
 def _repeating(call: SeenProduct, step: HashedProduct, common_shape: tuple[int, ...]) -> dict[str, Any]:
     """A case pads an implementation's operands with zeros to its own m and n, so the library meets the run's shape."""
-    implementation = dict(call.settings)
+    implementation = {"backend": "torch", **call.settings}
     if call.is_module:
         implementation["call"] = "linear"
     *rows, n, _ = step.shape

@@ -21,11 +21,11 @@ from gemmrepro.testing.capturing.comparing.explaining import LoadedPair, changes
 from gemmrepro.testing.capturing.comparing.overlap import CLOSE, Aligner, ComparedSide
 from gemmrepro.testing.capturing.comparing.pairing import Pair, pair_steps
 from gemmrepro.testing.capturing.comparing.tape import Tape, TensorStore
-from gemmrepro.testing.capturing.drafts import WriteDraft
 from gemmrepro.testing.capturing.model_run import HashedProduct, ModelRun, OperatorCall, read_run
 from gemmrepro.testing.capturing.products import spell_place
 from gemmrepro.testing.capturing.recorder import Recorder
 from gemmrepro.testing.capturing.seen import unobserved
+from gemmrepro.testing.case_draft import WriteDraft
 
 Source = Callable[[], Any] | Recorder | str | os.PathLike[str]
 
