@@ -8,13 +8,17 @@ from evidence_cases import gemmrepro
 
 from gemmrepro.analysis.tables import tabulate
 from gemmrepro.cases.case import load_case
+from gemmrepro.cases.document import load_document
 from gemmrepro.judge.judgement import Errors, Judgement, Replay
+from gemmrepro.results.hunts import Hunt
 from gemmrepro.results.runs import load_runs, store_of
 from gemmrepro.results.schema import read_tables
 from gemmrepro.runner.records import with_explanations
+from gemmrepro.toolkits.lock import ToolkitLock
 
 FIRST = Path(__file__).parents[1] / "releases/0.1.0"
 SECOND = FIRST.with_name("format-2")
+THIRD = FIRST.with_name("format-3")
 
 
 def verdicts(rows):
@@ -99,3 +103,28 @@ def test_the_second_archive_of_runs_still_matches_its_case():
     rows = imported(SECOND / "on-a-cpu-runs.zip", "on-a-cpu").to_pylist()
     assert [(row["status"], row["judged"]) for row in rows] == [("ok", "full")] * 5
     assert {row["verdict"] for row in rows} <= {"rounding", "reduced-precision"}
+
+
+def test_the_third_bundle_verifies():
+    status, output = gemmrepro("verify", THIRD / "known.zip")
+    assert status == 0 and "3 of the 3 rows" in output
+
+
+@pytest.mark.parametrize("archive", ["known.zip", "known-runs.zip"])
+def test_the_third_archives_match_their_case_and_give_its_tables_rows(archive):
+    Path("config/cases").mkdir(parents=True)
+    for name in ("known.yaml", "kernels.py"):
+        shutil.copy(THIRD / name, "config/cases")
+    columns = ["point", "implementation", "status", "failure", "exception", "verdict", "out_dtype", "output_sha256"]
+    stored = read_tables(THIRD)[0].select(columns).to_pylist()
+    assert imported(THIRD / archive, "known").select(columns).to_pylist() == stored
+    assert [row["verdict"] or row["exception"] for row in stored] == ["defect", "rounding", "ValueError", "rounding"]
+
+
+def test_the_third_case_hunt_and_lock_keep_their_new_fields():
+    document = load_case(THIRD / "known.yaml").document
+    assert document.expect == "defect"
+    assert document.implementations["mine"].private() == [("env", "DATABASE"), ("arguments", "key")]
+    (search,) = Hunt.read(THIRD / "hunt.json").searches
+    assert [fault.shape for fault in search.faults] == [(1, 1, 1)] and search.largest
+    assert load_document(THIRD / "12.6+driver-595.45.04.lock.yaml", ToolkitLock).driver_release == "595.45.04"

@@ -1,0 +1,56 @@
+# Written by `gemmrepro lock`.
+version: 2
+packages:
+- {name: _openmp_mutex, version: '4.5', channel: conda-forge/linux-64, file: _openmp_mutex-4.5-20_gnu.conda, size: 28948, sha256: 1dd3fffd892081df9726d7eb7e0dea6198962ba775bd88842135a4ddb4deb3c9}
+- {name: bash, version: 5.2.37, channel: conda-forge/linux-64, file: bash-5.2.37-h4be8908_0.conda, size: 1929937, sha256: a0ce6ed2b346501be1fcae415e4df04618f822834902dc22174a350ae39c791e}
+- {name: binutils_impl_linux-64, version: 2.46.1, channel: conda-forge/linux-64, file: binutils_impl_linux-64-2.46.1-default_hfdba357_103.conda, size: 3706604, sha256: 98f9ddc6dc5d56a824b7eaea5bab6ad4bb47642288fc70d6b1b4024ac39d5595}
+- {name: binutils_linux-64, version: 2.46.1, channel: conda-forge/linux-64, file: binutils_linux-64-2.46.1-default_h4852527_103.conda, size: 36335, sha256: 606a42c754752fb905fe2012d52ff370d47b5b6adefd5f7befc4ec30ce758f23}
+- {name: coreutils, version: '9.11', channel: conda-forge/linux-64, file: coreutils-9.11-h280c20c_0.conda, size: 3432565, sha256: 6b19fb6c45302bdd6c97c5ac219e14bcbb7d9055c758e79d8a2577e705a933f0}
+- {name: cuda-cccl_linux-64, version: 12.6.77, channel: conda-forge/noarch, file: cuda-cccl_linux-64-12.6.77-ha770c72_0.conda, size: 1067930, sha256: 00a7de1d084896758dc2d24b1faf4bf59e596790b22a3a08bf163a810bbacde8}
+- {name: cuda-crt-dev_linux-64, version: 12.6.85, channel: conda-forge/noarch, file: cuda-crt-dev_linux-64-12.6.85-ha770c72_0.conda, size: 88743, sha256: 2515c1bddde769ad8628411e08deb31a7eafe6ace9e46bea33a3a99fbb95aea0}
+- {name: cuda-crt-tools, version: 12.6.85, channel: conda-forge/linux-64, file: cuda-crt-tools-12.6.85-ha770c72_0.conda, size: 27135, sha256: 83b6f3332a17bc891f2ecdc9b1424658009e37e14e888d0bd0458b6aa4db59a2}
+- {name: cuda-cudart, version: 12.6.77, channel: conda-forge/linux-64, file: cuda-cudart-12.6.77-h5888daf_0.conda, size: 22397, sha256: e7a256a61d5b8c9d7d31932b5f4f35a8fda5a18c789cb971d98dca266fdd8792}
+- {name: cuda-cudart-dev, version: 12.6.77, channel: conda-forge/linux-64, file: cuda-cudart-dev-12.6.77-h5888daf_0.conda, size: 22830, sha256: 527329f312ac6feb775e8e4d22d5b634feab2fe5cc8afb15b453d64a773945d9}
+- {name: cuda-cudart-dev_linux-64, version: 12.6.77, channel: conda-forge/noarch, file: cuda-cudart-dev_linux-64-12.6.77-h3f2d84a_0.conda, size: 365370, sha256: 60847bd8c74b02ca17d68d742fe545db84a18bf808344eb99929f32f79bffcf9}
+- {name: cuda-cudart-static, version: 12.6.77, channel: conda-forge/linux-64, file: cuda-cudart-static-12.6.77-h5888daf_0.conda, size: 22446, sha256: 79a58bc3eb216dd32f7adb8fe13619c34c23705d997460864293859ecea38f33}
+- {name: cuda-cudart-static_linux-64, version: 12.6.77, channel: conda-forge/noarch, file: cuda-cudart-static_linux-64-12.6.77-h3f2d84a_0.conda, size: 762328, sha256: aefed29499bdbe5d0c65ca44ef596929cf34cc3014f0ae225cdd45a0e66f2660}
+- {name: cuda-cudart_linux-64, version: 12.6.77, channel: conda-forge/noarch, file: cuda-cudart_linux-64-12.6.77-h3f2d84a_0.conda, size: 188616, sha256: cf8433afa236108dba2a94ea5d4f605c50f0e297ee54eb6cb37175fd84ced907}
+- {name: cuda-cupti, version: 12.6.80, channel: conda-forge/linux-64, file: cuda-cupti-12.6.80-hbd13f7d_0.conda, size: 1999085, sha256: 41cef2d389f5e467de25446aa0d856d9f3bb358d9671db3d4a06ecdb5802a317}
+- {name: cuda-cupti-dev, version: 12.6.80, channel: conda-forge/linux-64, file: cuda-cupti-dev-12.6.80-h5888daf_0.conda, size: 3533128, sha256: f06ea656216d331c333889f1c020b385ada748f2dd5b0a36326cc8935a7b8d8c}
+- {name: cuda-driver-dev_linux-64, version: 12.6.77, channel: conda-forge/noarch, file: cuda-driver-dev_linux-64-12.6.77-h3f2d84a_0.conda, size: 35748, sha256: 0045dfd95c42eee2cf093d0a34bdecf2ecfcf155416adf3f11b01c9efd8c119c}
+- {name: cuda-nvcc, version: 12.6.85, channel: conda-forge/linux-64, file: cuda-nvcc-12.6.85-hcdd1206_0.conda, size: 23610, sha256: 7a8d230413bc5a9ca1740443e0f818ddbd39077009bb3b00af47dbac964b4fba}
+- {name: cuda-nvcc-dev_linux-64, version: 12.6.85, channel: conda-forge/noarch, file: cuda-nvcc-dev_linux-64-12.6.85-he91c749_0.conda, size: 11352789, sha256: 2f16919e10291d6c39a0d7969b3fe63ca9f7c7ede4798d6882cd74b38219468e}
+- {name: cuda-nvcc-impl, version: 12.6.85, channel: conda-forge/linux-64, file: cuda-nvcc-impl-12.6.85-h85509e4_0.conda, size: 25484, sha256: 40bb419caa57e641070f6a4679fee902263fff365b1d409fbc169002a7ba90b5}
+- {name: cuda-nvcc-tools, version: 12.6.85, channel: conda-forge/linux-64, file: cuda-nvcc-tools-12.6.85-he02047a_0.conda, size: 24082529, sha256: 0f8cc474130f9654cacc6e5ff4b62b731da28019c5e28ca318a3e38a84e3b1a8}
+- {name: cuda-nvcc_linux-64, version: 12.6.85, channel: conda-forge/linux-64, file: cuda-nvcc_linux-64-12.6.85-h04802cd_0.conda, size: 25280, sha256: 8e60c2060eedeec7ba4cceb7f2d2d21c3047792a922cf4af40579ecf505fa0c3}
+- {name: cuda-nvrtc, version: 12.6.85, channel: conda-forge/linux-64, file: cuda-nvrtc-12.6.85-hbd13f7d_0.conda, size: 18138390, sha256: 3ddec2c3b68cea5edba728ffc61a2257300d401d428b9d60aca7363c0c0d4ad5}
+- {name: cuda-nvvm-dev_linux-64, version: 12.6.85, channel: conda-forge/noarch, file: cuda-nvvm-dev_linux-64-12.6.85-ha770c72_0.conda, size: 25209, sha256: f1df1d3ba7a8292d06acca271c5c5793b4b1f25e7c8c005b841f866816edf2c7}
+- {name: cuda-nvvm-impl, version: 12.6.85, channel: conda-forge/linux-64, file: cuda-nvvm-impl-12.6.85-he02047a_0.conda, size: 8085058, sha256: 98c1b86b9f6b6a184aabae6ac614ec8e1692cda7e21fe3ff09fab6358364a0b8}
+- {name: cuda-nvvm-tools, version: 12.6.85, channel: conda-forge/linux-64, file: cuda-nvvm-tools-12.6.85-he02047a_0.conda, size: 10880815, sha256: 5c7ab2b1367cefaa15a8d8880e9985ed2753a990765d047df23fa8ddb2ba9e7a}
+- {name: cuda-version, version: '12.6', channel: conda-forge/noarch, file: cuda-version-12.6-h7480c83_3.conda, size: 20940, sha256: fd9104d73199040285b6a6ad56322b38af04828fabbac1f5a268a83509358425}
+- {name: gcc_impl_linux-64, version: 12.4.0, channel: conda-forge/linux-64, file: gcc_impl_linux-64-12.4.0-h26ba24d_2.conda, size: 60389645, sha256: 635cd3d70ca6f4c3ad3f4b5837b5badb058f2416392592bd5914aa805f0bc28e}
+- {name: gcc_linux-64, version: 12.4.0, channel: conda-forge/linux-64, file: gcc_linux-64-12.4.0-h6b7512a_10.conda, size: 32617, sha256: 004d2ed6a3fc79452dec4c6cac556d0b26cf2457d33c4ace95beed4e6e832b55}
+- {name: gxx_impl_linux-64, version: 12.4.0, channel: conda-forge/linux-64, file: gxx_impl_linux-64-12.4.0-h3ff227c_2.conda, size: 12720023, sha256: 548987d77c5d6d648c1166e9a1eb810032f25fb1d61692a0a5a072db126e5f3f}
+- {name: gxx_linux-64, version: 12.4.0, channel: conda-forge/linux-64, file: gxx_linux-64-12.4.0-h8489865_10.conda, size: 30953, sha256: 6ea7b3957ace8960347069f032851a66755b785a5e34cd845c1b6b1e649b686e}
+- {name: kernel-headers_linux-64, version: 4.18.0, channel: conda-forge/noarch, file: kernel-headers_linux-64-4.18.0-he073ed8_9.conda, size: 1278712, sha256: 41557eeadf641de6aeae49486cef30d02a6912d8da98585d687894afd65b356a}
+- {name: ld_impl_linux-64, version: 2.46.1, channel: conda-forge/linux-64, file: ld_impl_linux-64-2.46.1-default_hbd61a6d_103.conda, size: 742109, sha256: 901649b1edbe841fd4ee7e2d491a05184ed540eb01cdae506872f344babc1d28}
+- {name: libcublas, version: 12.6.4.1, channel: conda-forge/linux-64, file: libcublas-12.6.4.1-h5888daf_1.conda, size: 268673013, sha256: b2b13f16fd91d612ddabc057ad64b256744a86a78cfc423720181444a82de7d6}
+- {name: libcublas-dev, version: 12.6.4.1, channel: conda-forge/linux-64, file: libcublas-dev-12.6.4.1-h5888daf_1.conda, size: 90305, sha256: 5a89870e71348d0aad329f74b3ab0c85fa884dde713b56ded83d937466d89dc9}
+- {name: libcusparse, version: 12.5.4.2, channel: conda-forge/linux-64, file: libcusparse-12.5.4.2-hbd13f7d_0.conda, size: 124403455, sha256: 9db5d983d102c20f2cecc494ea22d84c44df37d373982815fc2eb669bf0bd376}
+- {name: libcusparse-dev, version: 12.5.4.2, channel: conda-forge/linux-64, file: libcusparse-dev-12.5.4.2-h5888daf_0.conda, size: 51848, sha256: 9db5e524f101b005c0ada807df1109055285f564e78b19aad87e1db46cb13c9f}
+- {name: libgcc, version: 16.2.0, channel: conda-forge/linux-64, file: libgcc-16.2.0-ha9f2e26_7.conda, size: 1058444, sha256: e031634c3a928f9594eba868bc46ef5230d6571a364a0c63215b06c4563bfcea}
+- {name: libgcc-devel_linux-64, version: 12.4.0, channel: conda-forge/noarch, file: libgcc-devel_linux-64-12.4.0-h1762d19_102.conda, size: 2558737, sha256: 4f8486faaa5696a4115a621100acda0f64b49631f2c4bc6046e0f72496348d76}
+- {name: libgomp, version: 16.2.0, channel: conda-forge/linux-64, file: libgomp-16.2.0-he0feb66_7.conda, size: 640566, sha256: 92a0bb350c7be6a4eedcb4e111c60aefd176018e6b1c009a6e025dbe9bbcd758}
+- {name: libnvjitlink, version: 12.6.85, channel: conda-forge/linux-64, file: libnvjitlink-12.6.85-hbd13f7d_0.conda, size: 15590703, sha256: f8af058f7ba2e436f6bbeaabe273a6e88d6193028572769c8402bbee2bdfa95d}
+- {name: libsanitizer, version: 12.4.0, channel: conda-forge/linux-64, file: libsanitizer-12.4.0-ha732cd4_2.conda, size: 3955974, sha256: d9a23eee55fc2a901e67565c328c37e7c2336ca805d985ad4a67b7837fb4e40a}
+- {name: libstdcxx, version: 16.2.0, channel: conda-forge/linux-64, file: libstdcxx-16.2.0-h934c35e_7.conda, size: 6615436, sha256: fa7018298629fc429971fffd6ecba3d27a7b02e4e890d6a93ea01ffebe8cb745}
+- {name: libstdcxx-devel_linux-64, version: 12.4.0, channel: conda-forge/noarch, file: libstdcxx-devel_linux-64-12.4.0-h1762d19_102.conda, size: 11883113, sha256: 5e86d884d6877ce428d90a484cdc66d5968bf81dc189393239c43fe9b831da7d}
+- {name: libzlib, version: 1.3.2, channel: conda-forge/linux-64, file: libzlib-1.3.2-h25fd6f3_3.conda, size: 63713, sha256: eb8a0db0aa570124f7d2a93d7c7f596e3390df5e047818d873baad32985fc736}
+- {name: ncurses, version: '6.6', channel: conda-forge/linux-64, file: ncurses-6.6-hdb14827_1.conda, size: 911196, sha256: 5d46557214ed184381dafe835b7c94a474a1c3b307a08a250b1ea4779b44ffb3}
+- {name: readline, version: '8.3', channel: conda-forge/linux-64, file: readline-8.3-hd6e31c0_1.conda, size: 348899, sha256: 01b3fe073a66e321970d09e04b388708f8cbdca5cdfbfcb7c9eeb470ad10383d}
+- {name: sysroot_linux-64, version: '2.28', channel: conda-forge/noarch, file: sysroot_linux-64-2.28-h4ee821c_9.conda, size: 24008591, sha256: c47299fe37aebb0fcf674b3be588e67e4afb86225be4b0d452c7eb75c086b851}
+- {name: tzdata, version: 2026c, channel: conda-forge/noarch, file: tzdata-2026c-h151e31d_0.conda, size: 118849, sha256: b928c30ddcb0e3f544c6eade8352737e6e610e263276b90232db6a578ef899d8}
+- {name: zstd, version: 1.5.7, channel: conda-forge/linux-64, file: zstd-1.5.7-hb78ec9c_7.conda, size: 601301, sha256: 47d682b9f6d6ec9eb1a6e6c3e75ea6273e899e78fb7fc59f81d39745009fbc60}
+cuda: '12.6'
+cutlass: {name: nvidia-cutlass, version: 4.2.0.0, channel: pypi, file: nvidia_cutlass-4.2.0.0-py3-none-any.whl, size: 6440597, sha256: f9599ada45c7bcb6bf53f7d3f0a7d154183e53451c01bfa59eecd37dd4a693f6}
+driver: {name: cuda-compat-impl, version: 595.45.04, channel: conda-forge/linux-64, file: cuda-compat-impl-595.45.04-h676940d_0.conda, size: 41281310, sha256: 501d1ba0dff19f595f5f5de5d7683b0741aa2e33097310bb53043d7ba0f0b549}
