@@ -201,6 +201,7 @@ def test_only_an_error_in_the_call_is_the_tickets_crash(kernel, status):
     Path("k.py").write_text(kernel)
     made = crashing({"backend": "python", "framework": "numpy", "file": "k.py"})
     assert subprocess.run([sys.executable, "-c", made.text], capture_output=True).returncode == status
+    assert made.needs == ["Python", "numpy", "what the kernel imports"]
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")

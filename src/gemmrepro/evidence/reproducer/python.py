@@ -61,7 +61,7 @@ def prepare(backends: list[Backend], problem: Problem, stem: str) -> tuple[list[
 
 
 def needs(backends: list[Backend], problem: Problem, body: str) -> list[str]:
-    found = ["a GPU"] if any(getattr(backend, "device", "cpu") != "cpu" for backend in backends) else []
+    found = ["a GPU"] if any(backend.program(problem).needs_gpu for backend in backends) else []
     found += dict.fromkeys(["Python", "numpy", *_frameworks(backends)])
     if "import ml_dtypes" in body:
         found.append("ml_dtypes")
