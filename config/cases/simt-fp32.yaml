@@ -62,6 +62,11 @@ variants:
   bf16:
     label: the same kernel in bf16, which the ticket also mentions
     problem: {m: 128, n: 1024, k: 4096, dtype: bf16}
+  ptx:
+    label: the same kernel, compiled from PTX by the driver
+    only: [cutlass, cublas]
+    implementations:
+      cutlass: {ptx: true}
 
 models:
   one-chain: {cutlass: &chain fma out=fp32, linear: fma out=fp32}
