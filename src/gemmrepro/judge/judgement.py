@@ -87,17 +87,10 @@ class Judgement:
         """Whether a call that allows these narrow steps kept its promise; None if it made none, or has a fault."""
         if self.verdict == "rounding":
             return True
-        explanations = self.explanations or self._explanations_of_version_1()
-        if allowed is None or not explanations:
+        if allowed is None or not self.explanations:
             return None
-        is_kept = any(covered_by(allowed) >= set(steps) for steps in explanations)
+        is_kept = any(covered_by(allowed) >= set(steps) for steps in self.explanations)
         return is_kept if is_kept or self.verdict == "reduced-precision" else None
-
-    def _explanations_of_version_1(self) -> list[list[Narrow]]:
-        """Stored judgements of that version have only `narrow`."""
-        if self.narrow and self.replay and self.replay.decisive:
-            return [self.narrow]
-        return [[step] for step in self.narrow]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
