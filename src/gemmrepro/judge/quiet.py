@@ -26,7 +26,7 @@ from gemmrepro.simulation.plan import HALF_FORMATS
 
 # Elements of a strip's output and of each of its factors. With these a strip needs about 1 GiB of a GPU.
 STRIP = 2**22, 2**24
-_CPU_STRIP = 2**18
+_CPU_STRIP = 2**16  # elements of the output, few enough for a CPU's cache
 _EXPONENT_BITS = 0x7FF << 52  # of fp64
 
 
