@@ -108,7 +108,7 @@ class Worker:
                     return failed("crashed", f"crashed: {_ending(process.returncode)}")
                 seconds_left -= _POLL_SECONDS
                 if seconds_left < 0:
-                    return failed("hung", f"hung: no answer within {self._timeout:g} s") | {"hung": True}
+                    return failed("hung", f"hung: no answer within {self._timeout:g} s")
                 continue
             if not (more := process.stdout.read(1 << 16)):
                 with contextlib.suppress(subprocess.TimeoutExpired):
