@@ -60,6 +60,26 @@ def test_host_links_libraries_that_came_as_wheels_and_names_what_it_lacks(tmp_pa
     assert host.launch(replace(program, cutlass=True), H100) == Unavailable("not-run", host.NO_CUTLASS)
 
 
+def test_an_executable_follows_a_header_from_outside_its_program(tmp_path, channels, monkeypatch):
+    nvcc = tmp_path / "cuda/bin/nvcc"
+    nvcc.parent.mkdir(parents=True)
+    compiling = "c++ -xc++ -MD -MF worker.d main.cu -o worker"
+    nvcc.write_text(f'#!/bin/sh\necho "release 13.0, V13.0.88"\ncase "$*" in *-MD*) {compiling}; esac')
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    program = Program("tiles", "cuda", {"main.cu": "#include <tile.h>\nint main() { return TILE; }"})
+
+    def built_with(folder, tile):
+        (header := tmp_path / folder / "tile.h").parent.mkdir(exist_ok=True)
+        header.write_text(f"#define TILE {tile}")
+        monkeypatch.setenv("CPATH", str(header.parent))
+        launch = host.launch(program, H100)
+        assert str(header) in launch.headers
+        return subprocess.run(launch.command).returncode
+
+    assert [built_with("my headers", 16), built_with("my headers", 32), built_with("others", 64)] == [16, 32, 64]
+
+
 def test_racing_builders_make_a_product_once(tmp_path):
     made = []
     with ThreadPoolExecutor(8) as pool:

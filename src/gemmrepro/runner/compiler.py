@@ -1,6 +1,7 @@
 """Programs become executables in the cache."""
 
 import hashlib
+import json
 import re
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from gemmrepro.runner.program import Program
 
 ARCHITECTURES = ["80", "89", "90a"]  # where there is no GPU to compile for
 LOG_CHARACTERS = 100_000
+_HASHES = "hashes.json"  # beside an executable: its own hash, and those of the headers that it took from elsewhere
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Compiler:
         """Compiles main.cu in `folder` to `worker`."""
         command = [*self.wrapper, "env", "-C", str(folder), "TMPDIR=.", *self.nvcc, "-std=c++17", "-O2"]
         code = "compute" if program.ptx else "sm"
-        command += ["-cudart", "static"]
+        command += ["-cudart", "static", "-MD", "-MF", "worker.d"]
         command += [f"-gencode=arch=compute_{each},code={code}_{each}" for each in _architectures(machine)]
         command += [f"-I{include}" for include in self.includes]
         if cutlass:
@@ -66,7 +68,8 @@ def executable(
             errors="replace",
         )
         if done.returncode == 0:
-            (folder / "worker.sha256").write_text(_sha256(folder / "worker"))
+            hashes = {name: _sha256(folder / name) for name in ["worker", *_outside_headers(folder)]}
+            (folder / _HASHES).write_text(json.dumps(hashes))
             return
         # These say nothing of the program, so they must not become its result.
         if done.returncode < 0 or re.search(r"No space left on device|Disk quota exceeded|Killed", done.stdout):
@@ -75,7 +78,7 @@ def executable(
 
     target = "-".join(f"sm_{architecture}" for architecture in _architectures(machine))
     built = cache_folder() / "executables" / identity / target / program.key
-    if built.exists() and not _is_whole(built):
+    if built.exists() and not _still_stands(built):
         shutil.rmtree(built, ignore_errors=True)
     try:
         return once(built, make) / "worker"
@@ -90,9 +93,25 @@ def script(program: Program) -> Path:
     return folder / "main.py"
 
 
-def _is_whole(built: Path) -> bool:
-    worker, recorded = built / "worker", built / "worker.sha256"
-    return worker.exists() and recorded.exists() and recorded.read_bytes() == _sha256(worker).encode()
+def headers_of(worker: Path) -> list[str]:
+    """Those that were compiled into an executable and may change, since neither its program nor a lock holds them."""
+    return [name for name in json.loads(worker.with_name(_HASHES).read_bytes()) if name != worker.name]
+
+
+def _outside_headers(folder: Path) -> list[str]:
+    """From nvcc's list, which is a rule for make. What lies in the cache or in an image is named by its contents."""
+    rules = " ".join(path.read_text(errors="surrogateescape") for path in folder.glob("worker.d"))
+    paths = {Path(word.replace("\\ ", " ")) for word in re.findall(r"(?:\\ |\S)+", rules) if word.startswith("/")}
+    return sorted(str(path) for path in paths if path.is_file() and not path.is_relative_to(cache_folder()))
+
+
+def _still_stands(built: Path) -> bool:
+    """Whether the executable is whole, and its headers are as they were."""
+    try:
+        hashes = json.loads((built / _HASHES).read_bytes())
+        return all(_sha256(built / name) == sha256 for name, sha256 in hashes.items())
+    except (OSError, ValueError):
+        return False
 
 
 def _sha256(path: Path) -> str:

@@ -12,12 +12,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from gemmrepro.runner.cache import cache_folder
-from gemmrepro.runner.compiler import Compiler, executable, script
+from gemmrepro.runner.compiler import Compiler, executable, headers_of, script
 from gemmrepro.runner.launch import Launch, Unavailable
 from gemmrepro.runner.machine import Machine, examine
 from gemmrepro.runner.program import Program
 
 NVIDIA_LIBRARIES = ("cublas", "cublasLt", "cupti", "cusparse")
+# These tell nvcc where to find headers, or how to compile.
+_COMPILER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 NO_NVCC = "no nvcc on this machine; put it on PATH or set CUDA_HOME"
 NO_CUTLASS = "no CUTLASS headers; run `pip install --no-deps nvidia-cutlass` or set CUTLASS_PATH"
 NO_TORCH = "torch is not installed; run `pip install torch`"
@@ -44,13 +46,12 @@ def launch(program: Program, machine: Machine | None) -> Launch | Unavailable:
     cutlass = find_cutlass() if program.cutlass else None
     if program.cutlass and not cutlass:
         return Unavailable("not-run", NO_CUTLASS)
-    release = [(header, header.stat().st_mtime) for header in cutlass.glob("include/cutlass/*.h")] if cutlass else []
-    identity = hashlib.sha256(repr((cuda, sorted(release))).encode()).hexdigest()[:16]
+    identity = hashlib.sha256(repr((cuda, cutlass, _compiler_variables())).encode()).hexdigest()[:16]
     built = executable(program, machine, f"host-{identity}", lambda: (cuda.compiler, cutlass))
     if isinstance(built, Unavailable):
         return built
     folders = [*map(str, cuda.compiler.folders), os.environ.get("LD_LIBRARY_PATH", "")]
-    return Launch([str(built)], env={"LD_LIBRARY_PATH": ":".join(filter(None, folders))})
+    return Launch([str(built)], env={"LD_LIBRARY_PATH": ":".join(filter(None, folders))}, headers=headers_of(built))
 
 
 def obstacle(machine: Machine, cuda: str, driver: str = "") -> str | None:
@@ -96,7 +97,11 @@ def fingerprint() -> str:
     files += cutlass.glob("include/cutlass/*.h") if cutlass else []
     # Gigabytes are too many to hash. Another release has another size or time, whether that is later or earlier.
     stamps = sorted({(str(file), file.stat().st_size, file.stat().st_mtime) for file in files if file.exists()})
-    return hashlib.sha256(repr((cuda and cuda.version, stamps)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((cuda and cuda.version, stamps, *_compiler_variables())).encode()).hexdigest()[:16]
+
+
+def _compiler_variables() -> list[str]:
+    return [f"{name}={os.environ[name]}" for name in _COMPILER_VARIABLES if name in os.environ]
 
 
 def find_cuda() -> HostCuda | None:

@@ -32,6 +32,7 @@ class Launch:
     wrapper: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     container: str = ""  # the runtime and the hash of the image's lock; empty where there is no container
+    headers: list[str] = field(default_factory=list)  # compiled into the worker, from outside its program and its lock
 
 
 @dataclass(frozen=True)

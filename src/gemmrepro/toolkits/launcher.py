@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gemmrepro.runner import host
 from gemmrepro.runner.cache import cache_folder
-from gemmrepro.runner.compiler import Compiler, executable, script
+from gemmrepro.runner.compiler import Compiler, executable, headers_of, script
 from gemmrepro.runner.launch import NO_GPU, Launch, Unavailable, driver_folders, launch_all, mps_variables
 from gemmrepro.runner.machine import Machine
 from gemmrepro.runner.program import Program
@@ -33,7 +33,7 @@ def prepare(
     lock = project.lock(toolkit)
     if wanted and (reason := _driver_refusal(lock, machine)):
         return dict.fromkeys(wanted, Unavailable("not-run", reason))
-    return launch_all(_Locked(project, toolkit, machine, lock, image_of(project, toolkit)).launch, wanted)
+    return launch_all(_LockedToolkit(project, toolkit, machine, lock, image_of(project, toolkit)).launch, wanted)
 
 
 def fetch(project: Project, toolkit: str) -> Path:
@@ -75,7 +75,7 @@ def _on_host(machine: Machine | None, program: Program) -> Launch | Unavailable:
 
 
 @dataclass(frozen=True)
-class _Locked:
+class _LockedToolkit:
     project: Project
     toolkit: str
     machine: Machine | None
@@ -97,7 +97,8 @@ class _Locked:
             return NO_GPU
         overlay = [folders.library(self.lock.cublas) / "lib"] if self.lock.cublas else []
         prefix = self._prefix()
-        return self._start(program, [str(built)], [*overlay, prefix / folders.TARGET / "lib", prefix / "lib"])
+        launch = self._start(program, [str(built)], [*overlay, prefix / folders.TARGET / "lib", prefix / "lib"])
+        return replace(launch, headers=headers_of(built))
 
     def _python(self, program: Program) -> Launch | Unavailable:
         lock = self.project.torch_lock(self.toolkit) or Lock(packages=[])
