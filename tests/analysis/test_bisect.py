@@ -4,7 +4,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gemmrepro.analysis.bisect import Step, base_toolkit, bisect
+from gemmrepro.analysis.bisect import ReleaseOutcome, base_toolkit, bisect
 from gemmrepro.cases.case import load_case
 from gemmrepro.toolkits.config import Config
 from gemmrepro.toolkits.project import Project
@@ -14,7 +14,9 @@ ROOT = Path(__file__).parents[2]
 
 def search(count, first_bad, broken=()):
     def test(release):
-        return Step(release, "skipped" if int(release) in broken else "bad" if int(release) >= first_bad else "good")
+        return ReleaseOutcome(
+            release, "skipped" if int(release) in broken else "bad" if int(release) >= first_bad else "good"
+        )
 
     return bisect([str(i) for i in range(count)], test)
 

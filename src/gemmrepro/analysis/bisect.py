@@ -18,11 +18,11 @@ from gemmrepro.runner.records import Run
 from gemmrepro.toolkits.config import HOST
 from gemmrepro.toolkits.lock import Unresolvable
 from gemmrepro.toolkits.project import Project
-from gemmrepro.toolkits.releases import DRIVER, Library, variant
+from gemmrepro.toolkits.releases import DRIVER, VariedLibrary, variant
 
 
 @dataclass(frozen=True)
-class Step:
+class ReleaseOutcome:
     release: str
     outcome: Literal["good", "bad", "skipped"]
     detail: str = ""
@@ -30,18 +30,18 @@ class Step:
 
 @dataclass(frozen=True)
 class Bisection:
-    steps: list[Step]
+    steps: list[ReleaseOutcome]
     last_good: str | None = None
     first_bad: str | None = None
     untested: tuple[str, ...] = ()  # between the two, and unable to run: any of them may be the first bad one
 
 
-def bisect(releases: Sequence[str], test: Callable[[str], Step]) -> Bisection:
+def bisect(releases: Sequence[str], test: Callable[[str], ReleaseOutcome]) -> Bisection:
     """The ends are tested too, moving inward past releases that cannot run. Assumes one change from good to bad.
 
     To find a fix, give the releases newest first.
     """
-    steps: list[Step] = []
+    steps: list[ReleaseOutcome] = []
     left = list(releases)
 
     def outcome(at: int) -> str:
@@ -77,32 +77,36 @@ def own_driver(project: Project, machine: Machine, base: str) -> str:
     return locked or machine.libcuda or machine.driver
 
 
-def try_release(project: Project, case: Case, machine: Machine, base: str, library: str, release: str) -> Step:
+def try_release(
+    project: Project, case: Case, machine: Machine, base: str, library: str, release: str
+) -> ReleaseOutcome:
     """Runs the ticket's own points alone. The results stay in results/bisect/, and the report gets the run."""
-    name = Library.read(library).name
+    name = VariedLibrary.read(library).name
     try:
         is_base = name == DRIVER and release == own_driver(project, machine, base)
         toolkit = base if is_base else variant(project, base, library, release)
     except Unresolvable as error:
-        return Step(release, "skipped", str(error))
+        return ReleaseOutcome(release, "skipped", str(error))
     if reason := project.obstacle(machine, toolkit):
-        return Step(release, "skipped", reason)
+        return ReleaseOutcome(release, "skipped", reason)
     folder = project.results / "bisect" / case.name / toolkit
     try:
         tables = run_case(project, case.as_reported(), folder, toolkit)
     except UnimportableCode as error:
-        return Step(release, "skipped", str(error))
+        return ReleaseOutcome(release, "skipped", str(error))
     rows, comparisons = (table.to_pylist() for table in tables)
     outcomes: dict[str, Literal["good", "bad"]] = {"reproduced": "bad", "not-reproduced": "good"}
     if (symptom := comparisons[0]["symptom"]) not in outcomes:
-        return Step(release, "skipped", next(filter(None, (row["reason"] for row in rows)), symptom))
+        return ReleaseOutcome(release, "skipped", next(filter(None, (row["reason"] for row in rows)), symptom))
     loaded = _loaded_releases(rows, name)
     if not case.symptom.crash and not any(numbers(each)[:3] == numbers(release)[:3] for each in loaded):
-        return Step(release, "skipped", f"the workers loaded {' and '.join(sorted(loaded)) or f'no {library}'}")
+        return ReleaseOutcome(
+            release, "skipped", f"the workers loaded {' and '.join(sorted(loaded)) or f'no {library}'}"
+        )
     if case.path.resolve() in [path.resolve() for path in project.cases.values()]:
         _add_to_results(project.results, folder, case, machine.name, toolkit)
     defects = (row["cause"] for row in rows if row["verdict"] == "defect")
-    return Step(release, outcomes[symptom], next(defects, ""))
+    return ReleaseOutcome(release, outcomes[symptom], next(defects, ""))
 
 
 def _loaded_releases(rows: list[Row], library: str) -> set[str]:

@@ -20,7 +20,7 @@ _DATA_TYPES = {
 }
 
 
-class Arithmetic(NamedTuple):
+class ComputeTypes(NamedTuple):
     compute_type: str
     scale_type: str  # of alpha and beta
 
@@ -30,21 +30,22 @@ def data_type(name: str) -> str:
     return _DATA_TYPES.get(name, name)
 
 
-def arithmetic(problem: Problem, math: str, accumulator: str | None) -> Arithmetic:
+def arithmetic(problem: Problem, math: str, accumulator: str | None) -> ComputeTypes:
     """Of a call to cuBLAS or cuBLASLt."""
     suffix = "_PEDANTIC" if math == "pedantic" else ""
     if problem.dtype in ("fp64", "complex128"):
-        return Arithmetic(f"CUBLAS_COMPUTE_64F{suffix}", data_type(problem.dtype))
+        return ComputeTypes(f"CUBLAS_COMPUTE_64F{suffix}", data_type(problem.dtype))
     if problem.out_dtype in ("int32", "int8"):
-        return Arithmetic(f"CUBLAS_COMPUTE_32I{suffix}", data_type("int32" if problem.out_dtype == "int32" else "fp32"))
+        scale = "int32" if problem.out_dtype == "int32" else "fp32"
+        return ComputeTypes(f"CUBLAS_COMPUTE_32I{suffix}", data_type(scale))
     if accumulator == "fp16":
-        return Arithmetic(f"CUBLAS_COMPUTE_16F{suffix}", data_type("fp16"))
+        return ComputeTypes(f"CUBLAS_COMPUTE_16F{suffix}", data_type("fp16"))
     if math == "tf32" and problem.dtype in ("fp32", "complex64"):
         suffix = "_FAST_TF32"
-    return Arithmetic(f"CUBLAS_COMPUTE_32F{suffix}", data_type("complex64" if problem.is_complex else "fp32"))
+    return ComputeTypes(f"CUBLAS_COMPUTE_32F{suffix}", data_type("complex64" if problem.is_complex else "fp32"))
 
 
-def compute_type_change(option: str, types: Arithmetic) -> Change:
+def compute_type_change(option: str, types: ComputeTypes) -> Change:
     return Change(option, "Use", types.compute_type, f"as the compute type, with alpha and beta in {types.scale_type}")
 
 

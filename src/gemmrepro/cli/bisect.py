@@ -39,7 +39,7 @@ def bisect(
     if len(candidates) < 2:
         raise InputError(f"--good {good} and --bad {bad} must be different releases")
 
-    def test(release: str) -> search.Step:
+    def test(release: str) -> search.ReleaseOutcome:
         step = search.try_release(project, loaded, machine, base, library, release)
         print(f"{library} {release}: {step.outcome}. {step.detail}".strip(), file=sys.stderr, flush=True)
         return step

@@ -20,14 +20,14 @@ DRIVER = "driver"
 CUDA_LIBRARIES = ("cublas", "cutlass")
 
 
-class Library(NamedTuple):
+class VariedLibrary(NamedTuple):
     """`cublas`, `cutlass`, `driver`, or any name on PyPI."""
 
     name: str
     extras: tuple[str, ...] = ()
 
     @classmethod
-    def read(cls, text: str) -> "Library":
+    def read(cls, text: str) -> "VariedLibrary":
         """As pip writes it, such as `jax[cuda12]`."""
         requirement = _requirement(text)
         return cls(canonicalize_name(requirement.name), tuple(sorted(requirement.extras)))
@@ -35,7 +35,7 @@ class Library(NamedTuple):
 
 def newest(text: str) -> str:
     """The newest release that fits a requirement such as `triton<3.3`."""
-    specifier, name = _requirement(text).specifier, Library.read(text).name
+    specifier, name = _requirement(text).specifier, VariedLibrary.read(text).name
     found = [package.version for package in pypi.wheels(name)]
     if not (fitting := list(specifier.filter(found))):
         raise InputError(f"no wheel for Python {pypi.PYTHON} fits {text}. {name} has {', '.join(found) or 'none'}.")
@@ -44,7 +44,7 @@ def newest(text: str) -> str:
 
 def releases(project: Project, base: str, library: str, first: str, last: str, own_driver: str = "") -> list[str]:
     """From `first` to `last`, which must both exist, oldest first. `own_driver` is a driver that needs no package."""
-    lock, read = _base(project, base), Library.read(library)
+    lock, read = _base(project, base), VariedLibrary.read(library)
     if read.name == DRIVER:
         own = {pypi.parse(own_driver): own_driver} if own_driver else {}
         ends = [drivers.package(end).version for end in (first, last) if pypi.parse(end) not in own]
@@ -68,7 +68,7 @@ def vary(lock: ToolkitLock, python: Lock | None, changes: dict[str, str]) -> tup
     """The locks with other releases, after what to add to their name."""
     suffix = ""
     for text, release in changes.items():
-        library = Library.read(text)
+        library = VariedLibrary.read(text)
         package = drivers.package(release) if library.name == DRIVER else pypi.wheel(_wheel(lock, library), release)
         suffix += f"+{library.name}-{package.version}"
         if library.name == DRIVER:
@@ -104,7 +104,7 @@ def _requirement(text: str) -> Requirement:
     return requirement
 
 
-def _wheel(lock: ToolkitLock, library: Library) -> str:
+def _wheel(lock: ToolkitLock, library: VariedLibrary) -> str:
     return {"cublas": pypi.nvidia("cublas", lock.cuda), "cutlass": "nvidia-cutlass"}.get(library.name, library.name)
 
 
