@@ -54,7 +54,7 @@ def type_name(value: object) -> str:
     return next(
         each.__name__
         for each in type(value).__mro__
-        if getattr(sys.modules.get(each.__module__), each.__name__, None) is each
+        if each is type(None) or getattr(sys.modules.get(each.__module__), each.__name__, None) is each
     )
 
 
