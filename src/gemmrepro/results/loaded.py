@@ -13,7 +13,7 @@ from gemmrepro.runner.cache import cache_folder
 from gemmrepro.runner.records import Loads
 
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
-_SYSTEM = ("/usr/lib/", "/usr/lib64/", "/lib/", "/lib64/", "/.singularity.d/")
+_SYSTEM = ("/usr/lib/", "/usr/lib64/", "/lib/", "/lib64/", "/usr/include/", "/usr/local/cuda", "/.singularity.d/")
 # PyTorch loads gigabytes. A file past this size is not hashed, and counts as changed once it is written again.
 _MOST_HASHED_BYTES = 32 << 20
 

@@ -152,8 +152,10 @@ class WorkerPool:
             return reply
 
     def _note_libraries(self, job: Implementation, worker: Worker) -> None:
-        """A CUDA worker keeps no list of its own."""
-        for path in () if self._launch(job.program).wrapper else worker.libraries():
+        """A CUDA worker keeps no list of its own. The headers that it was compiled from are its code too."""
+        launch = self._launch(job.program)
+        libraries = () if launch.wrapper else worker.libraries()
+        for path in [*map(str, launch.headers), *libraries]:
             with suppress(OSError):
                 facts = Path(path).stat()
                 self._loads.files.setdefault(path, [facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns])
