@@ -96,7 +96,7 @@ def test_the_shipped_tickets_fit_a_laptops_first_screen_and_use_no_private_words
     seen = in_a_browser(tmp_path, text, FIRST_SCREEN_PROBE)
     assert (seen["tickets"], seen["hidden"]) == (6, 0) and seen["bottom"] <= 650
     prose = re.sub(r"(?s)<(svg|code|style).*?</\1>|<.*?>", "", text)
-    private = "The ticket has|a model \\(|stand-in|forced|our rewrite|story|split=|tqdm|Times are rough"
+    private = "The ticket has|a model \\(|stand-in|forced|our rewrite|locks no|story|split=|tqdm|Times are rough"
     assert re.findall(private, prose) == []
 
 

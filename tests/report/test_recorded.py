@@ -8,10 +8,12 @@ import pytest
 from recorded_rows import CASES, ROOT, recorded_findings, recorded_rows
 from rows import headline
 
+from gemmrepro.report.comparison import comparison
 from gemmrepro.report.wording import say
 from gemmrepro.runner.inputs import Inputs
 
 ORIGINAL_OUTPUTS = ROOT.parent / "shared/h100/flash_llm_outputs.npz"
+DRIVERS = ("12.6+driver-590.48.01", "12.6+driver-595.45.04")
 
 pytestmark = pytest.mark.slow
 
@@ -39,14 +41,26 @@ def test_each_ticket_has_its_verdict():
 @pytest.mark.parametrize("name", CASES)
 def test_every_case_ran_in_each_toolkits_container_with_its_torch(name):
     _, rows = recorded(name)
-    assert {row["toolkit"] for row in rows} >= {"12.0", "12.4", "12.6", "host"}
+    assert {row["toolkit"] for row in rows} >= {"12.0", "12.4", "12.6", *DRIVERS, "host"}
     assert not [row for row in rows if row["status"] == "not-run"]
     for row in rows:
         if row["origin"] == "measured" and row["toolkit"] != "host":
             assert row["container"].startswith("apptainer:")
         if row["origin"] == "measured" and row["backend"] == "torch":
-            release = {"12.4": "2.6.0", "12.6": "2.7.1", "host": "2.11.0"}[row["toolkit"]]
+            release = {"12.4": "2.6.0", "12.6": "2.7.1", "host": "2.11.0"}[row["toolkit"].partition("+")[0]]
             assert any(each["name"] == "torch" and each["version"].startswith(release) for each in row["libraries"])
+
+
+def test_neither_driver_changed_a_bit_and_nothing_else_differed():
+    totals = [step for step in comparison([*map(recorded_findings, CASES)]).totals if step.axis == "driver"]
+    assert [(step.before.driver, step.after.driver) for step in totals] == [
+        ("580.178.04", "590.48.01"),
+        ("590.48.01", "595.45.04"),
+    ]
+    for step in totals:
+        rows = [row for name in CASES for row in recorded(name)[1] if row["toolkit"] == step.after.toolkit]
+        assert (step.changed, step.outputs) == (0, sum(row["origin"] == "measured" for row in rows))
+    assert not any(step.also_differs for name in CASES for step in recorded_findings(name).steps)
 
 
 def test_split_k_tail_has_both_boundaries_and_needs_a_workspace():
@@ -73,9 +87,9 @@ def test_split_k_tail_has_both_boundaries_and_needs_a_workspace():
 
 def test_small_m_shows_unforced_under_12_4_alone_and_the_baseline_is_the_less_accurate():
     found, _ = recorded("small-m-bf16")
-    forced = dict.fromkeys(("12.0", "12.6", "host"), "reproduced-forced")
+    forced = dict.fromkeys(("12.0", "12.6", *DRIVERS, "host"), "reproduced-forced")
     assert statuses(found) == forced | {"12.4": "reproduced-nearby"}
-    assert (found.key_result.implementation, found.key_result.shape.m) == ("baseline", 8)
+    assert (found.key_result.implementation, found.key_result.axes["m"]) == ("baseline", 8)
     assert "Add `CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION` to the handle's" in say("advice.text", found)
 
 
@@ -130,7 +144,7 @@ def test_the_sparse_rewrite_gives_the_original_kernels_bits_under_every_toolkit(
         ours = [
             r["output_sha256"] for r in rows if (r["sparsity"], r["implementation"]) == (sparsity, f"sparse-{storage}")
         ]
-        assert ours == [hashlib.sha256(output.tobytes()).hexdigest()] * 4
+        assert ours == [hashlib.sha256(output.tobytes()).hexdigest()] * 6
 
 
 def test_block_scales_are_wrong_unless_they_need_no_padding_or_get_it():
