@@ -201,3 +201,16 @@ def test_the_manuals_cases_load():
 def test_a_mistake_is_named(data, message):
     with pytest.raises(InputError, match=r"case\.yaml: (?s:.*)" + re.escape(message)):
         load_case(write_case(data | {"problem": {"dtype": "fp32"} | data.get("problem", {})}))
+
+
+@pytest.mark.parametrize(("ignore", "status", "verdict"), [([], "unsupported", None), (["secret"], "ok", "defect")])
+def test_an_attached_output_is_not_judged_while_a_tensor_of_the_checkpoint_is_unused(ignore, status, verdict):
+    data, _ = gptq_case()
+    document = json.loads(write_case(data).read_text())
+    save_tensors(Path("out.safetensors"), {"out": np.ones((document["problem"]["m"], 24), np.float16)})
+    document["implementations"] = {"theirs": {"backend": "attached", "file": "out.safetensors"}}
+    document["checkpoint"]["ignore"] = ignore
+    Path("case.yaml").write_text(json.dumps(document))
+    (row,) = rows_of_run("case.yaml")
+    assert (row["status"], row["verdict"]) == (status, verdict)
+    assert ignore or "`secret`" in row["reason"]

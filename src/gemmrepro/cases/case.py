@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from gemmrepro.backends.builtin import Model
+from gemmrepro.backends.builtin import Attached, Model
 from gemmrepro.cases.document import read_document, validate_document
 from gemmrepro.cases.model import DATA, CaseDocument, Variant
 from gemmrepro.cases.problem import Sweeps
@@ -73,12 +73,27 @@ class Case:
     def _detailed(self, series: Series) -> Series:
         kept = {point.name for seen in self.symptom.observations if (point := _first_point(series, seen))}
         backends = list(zip(series.implementations, self.backends[series.variant].values(), strict=True))
+        attached = [job.name for job, backend in backends if isinstance(backend, Attached)]
+        unjudged = dict.fromkeys(attached, doubt) if attached and (doubt := self._doubt_about_attached) else {}
 
         def detailed(point: Point) -> Point:
             reasons = {job.name: backend.unsupported(series.problem_at(point, job)) for job, backend in backends}
+            reasons |= unjudged
             return replace(point, keep=point.name in kept, unsupported={k: v for k, v in reasons.items() if v})
 
         return replace(series, points=[detailed(point) for point in series.points])
+
+    @cached_property
+    def _doubt_about_attached(self) -> str:
+        """We call every other implementation ourselves, with just the operands. An attached output may rest on more."""
+        checkpoint = self.document.checkpoint
+        names = checkpoint.left_out(self.document.problem) if checkpoint else []
+        if not names:
+            return ""
+        listed = ", ".join(f"`{name}`" for name in names)
+        return (
+            f"the checkpoint also has {listed}, which its call may have used; if not, list that in `checkpoint.ignore`"
+        )
 
     def _job_list(self, series: list[Series], programs: dict[str, Program], repeats: int) -> JobList:
         close = self.symptom.allclose or Allclose()

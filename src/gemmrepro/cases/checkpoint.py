@@ -16,6 +16,8 @@ from gemmrepro.operation.packing import STORAGE
 from gemmrepro.operation.packing.table import canonical_packing
 from gemmrepro.operation.problem import GROUP_ENDS
 from gemmrepro.runner.tensor_files import unpacked
+from gemmrepro.testing.checking.given import from_file
+from gemmrepro.testing.checking.omissions import unused_tensors
 
 
 class Checkpoint(Section):
@@ -24,11 +26,21 @@ class Checkpoint(Section):
     file: CaseFile = Field(description="A tensor file, relative to the case file.")
     packing: Annotated[str, AfterValidator(canonical_packing)] | None = Field(None, description=STORAGE["packing"])
     swizzled: bool = Field(False, description=STORAGE["swizzled"])
+    ignore: list[str] = Field([], description="Tensors of the file that are no part of the call, or patterns for them.")
+
+    def left_out(self, sweeps: Sweeps) -> list[str]:
+        """The file's tensors that are no operands, although the call behind an attached output may have used them."""
+        path, how = Path(self.file), self._unpacking(sweeps)
+        given = from_file(path, {}, {"packing": self.packing} if self.packing else {}, {}, ignore=self.ignore)
+        return unused_tensors(given, (), unpacked(path, how)[1]).parts
+
+    def _unpacking(self, sweeps: Sweeps) -> Unpacking:
+        blocks = [sweeps.settings()[f"block_{side}"] for side in SIDES]
+        return Unpacking(self.packing, self.swizzled, sweeps.dtype, sweeps.k[0], *blocks)
 
     def fields(self, sweeps: Sweeps, sources: dict[str, Source | None]) -> dict[str, Any]:
         """The case's `problem` and data, as they are with this file's operands."""
-        blocks = [sweeps.settings()[f"block_{side}"] for side in SIDES]
-        how = Unpacking(self.packing, self.swizzled, sweeps.dtype, sweeps.k[0], *blocks)
+        how = self._unpacking(sweeps)
         tensors, operands = unpacked(Path(self.file), how)
         problem = operands.settings()
         if GROUP_ENDS in tensors:

@@ -4,7 +4,7 @@ Legal kernels are simulated on a sample, in which a fault that keeps to a small 
 weight. So every part is measured, and those that stand out are judged as if each were an output of its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -42,7 +42,8 @@ def look_closer(seen: Inspection, finding: Finding) -> Finding:
     """`finding` excuses the window's error. The result excuses only what the parts that stand out do too."""
     if seen.sample.residual.out.shape == seen.survey.product.shape or not seen.window.excess.any():
         return finding
-    for lines in _standing_out(seen):
+    # At full precision a part that errs unlike the rest has the worst elements, so the window holds it.
+    for lines in _standing_out(seen, only_in_window=finding.verdict == "rounding"):
         part = seen.at(lines)
         found = weigh(part)
         if found.verdict == "rounding" or (found.verdict != "defect" and _is_explained_by_whole(part, found, finding)):
@@ -77,7 +78,7 @@ def _joined(whole: Finding, part: Finding) -> Finding:
     return replace(worse, reasons=[first, *others], explanations=explanations)
 
 
-def _standing_out(seen: Inspection) -> list[Lines]:
+def _standing_out(seen: Inspection, only_in_window: bool) -> list[Lines]:
     """Of each kind of part the one that is furthest from what is usual in the window, if that is beyond chance."""
     usual = _signs_of_error(seen.bounds)[:, seen.window.finite]
     mean, deviation = (x.reshape(-1, 1, 1, 1) for x in (usual.mean(1), usual.std(1)))
@@ -90,10 +91,15 @@ def _standing_out(seen: Inspection) -> list[Lines]:
             shape: total / np.sqrt(np.maximum(count, 1)) for shape, (total, count) in zip(_PARTS, sums, strict=True)
         }
 
-    spreads = {shape: _spread(scores) for shape, scores in scores_of_parts(seen.bounds, seen.survey.lines).items()}
+    in_window = scores_of_parts(seen.bounds, seen.survey.lines)
+    spreads = {shape: _spread(scores) for shape, scores in in_window.items()}
+    pieces: Iterable[tuple[dict[Shape, Array], Lines]] = [(in_window, seen.survey.lines)]
+    if not (only_in_window or seen.survey.is_whole):
+        pieces = ((scores_of_parts(bounds, lines), lines) for bounds, lines in _pieces(seen.survey))
+
     best: dict[Shape, _Part] = {}
-    for bounds, lines in _pieces(seen):
-        for shape, scores in scores_of_parts(bounds, lines).items():
+    for in_piece, lines in pieces:
+        for shape, scores in in_piece.items():
             part = _furthest(scores / spreads[shape], lines, shape)
             if shape not in best or part.score > best[shape].score:
                 best[shape] = part
@@ -110,11 +116,7 @@ def _spread(scores: Array) -> Array:
     return spread
 
 
-def _pieces(seen: Inspection) -> Iterator[tuple[Bounds, Lines]]:
-    survey: Survey = seen.survey
-    if survey.is_whole:
-        yield seen.bounds, survey.lines
-        return
+def _pieces(survey: Survey) -> Iterator[tuple[Bounds, Lines]]:
     for region in survey.product.tiles():
         yield Bounds(Residual(survey.product.take(region))), survey.lines_of(region)
 
