@@ -85,10 +85,15 @@ def _part_with_partial_sums(seen: Inspection) -> Inspection | None:
 def _sized(seen: Inspection, fault: Finding) -> Finding:
     """Where the formats permit no narrow step, the limit that the error broke is a proof."""
     basis: Basis = "statistics" if every_kernel(seen.kernels.with_rare) else "bound"
-    fault = replace(_located(seen, fault), basis=basis, is_final=True)
-    if fault.is_wrong is None or not seen.beyond_any_kernel.mean() < 1 / 2 or not _noise(seen):
-        return fault
+    return replace(_located(seen, fault), basis=basis, is_final=True)
 
+
+def _located(seen: Inspection, fault: Finding) -> Finding:
+    """The survey's bound ignores exactness, so where that holds any excess at all may be a mark."""
+    is_exact = seen.bounds.exact_in(seen.bounds.accumulator.fraction).any()
+    fault = replace(fault, above=0 if is_exact else 1)
+    if fault.is_wrong is None or seen.beyond_any_kernel.mean() >= 1 / 2 or not _noise(seen):
+        return fault
     is_marked, noise = fault.is_wrong, LOUDER * seen.comparison.peak(seen.as_quiet)
 
     def is_wrong(part: Residual) -> Array:
@@ -97,12 +102,6 @@ def _sized(seen: Inspection, fault: Finding) -> Finding:
         return marked & (has_neighbour(marked) | (part.excess > noise * Bounds(part).size))
 
     return replace(fault, is_wrong=is_wrong)
-
-
-def _located(seen: Inspection, fault: Finding) -> Finding:
-    """The survey's bound ignores exactness, so where that holds any excess at all may be a mark."""
-    is_exact = seen.bounds.exact_in(seen.bounds.accumulator.fraction).any()
-    return replace(fault, above=0 if is_exact else 1)
 
 
 def _inquiry(seen: Inspection) -> Inquiry:

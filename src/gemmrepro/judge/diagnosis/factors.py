@@ -101,6 +101,10 @@ def block_scales(evidence: Evidence) -> Iterator[Hypothesis]:
         lines = evidence.used.any(2 if side == "a" else 1).sum()
         if not window.piece.varies_along_k(name) or evidence.used.sum() < ELEMENTS_PER_UNKNOWN * lines:
             continue
+        # A row's scale enters all its columns. So an error that keeps to some columns of every row is none of a's.
+        own, other = (2, 1) if side == "a" else (1, 2)
+        if evidence.region.any(own).all() and not evidence.region.any(other).all():
+            continue
         size = window.piece.k_blocks[side] if window.piece.tensors[name].shape[K_AXIS[side]] < window.k else 1
         if size > 1 and not window.piece.is_gated:
             start = _worst_block(evidence, size, axis) * size

@@ -19,6 +19,7 @@ from gemmrepro.operation.formats import Array
 
 # A range of k has three unknowns, and there are millions of ranges.
 _LEAST_FOR_A_RANGE = 6
+_FROM_WRONG_SCALES = ("not-finite", "zeros", "gain", "terms", "block-scale", "line-factors")
 
 
 def find_fault(inquiry: Inquiry, by_place: bool) -> Finding | None:
@@ -52,8 +53,10 @@ def name_fault(inquiry: Inquiry, wrong: Array, otherwise: Reason) -> Finding:
     if wrong.any():
         found = _by_signature(inquiry, wrong) or _by_fit(inquiry, wrong) or _by_part(inquiry)
     found = found or _defect(inquiry, otherwise)
-    has_no_cause = found.reasons[0].code in (otherwise.code, "not-finite", "zeros")
-    if has_no_cause and (past_the_end := meets_end_of_scales(inquiry.seen.survey, wrong)):
+    cause = found.reasons[0]
+    # Values from past the end of the scales are any factors at all, but not just the 2 of something added twice.
+    may_be_scales = cause.code in (otherwise.code, *_FROM_WRONG_SCALES) and cause.fields.get("factor") != 2
+    if may_be_scales and (past_the_end := meets_end_of_scales(inquiry.seen.survey, wrong)):
         return replace(found, reasons=[*found.reasons, past_the_end])
     return found
 
