@@ -157,3 +157,12 @@ def test_tf32_on_smooth_data_is_not_accused_where_no_plan_is_found(kind):
     product = Operands(a.astype(np.float32), b.astype(np.float32))
     out = round_inputs(product.a, "tf32-cut") @ round_inputs(product.b, "tf32-cut")
     assert judge(product, out, search=False, allow=["tf32"]).permitted
+
+
+def test_a_wrong_block_in_some_columns_is_not_blamed_on_the_scales_of_rows():
+    scales = {"scale_a": draw((16, 5), "fp32", 3, 0.5), "scale_b": draw((5, 2), "fp32", 4, 0.5)}
+    product = operands(16, 256, 640, "e4m3", block_a=(1, 128), block_b=(128, 128), **scales)
+    wrong = scales["scale_b"].copy()
+    wrong[4, 1] = 1e30
+    found = judge(product, stored(exact(product.having({"scale_b": wrong})), "bf16"), search=False)
+    assert found.verdict == "defect" and "scale_a" not in found.cause and "past the end of scale_b" in found.cause

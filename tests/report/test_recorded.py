@@ -1,16 +1,19 @@
 """What the recorded runs establish."""
 
 import hashlib
-import json
 
 import numpy as np
 import pytest
 from recorded_rows import CASES, ROOT, recorded_findings, recorded_rows
 from rows import headline
 
+from gemmrepro.judge.verdict import judge
 from gemmrepro.report.comparison import comparison
 from gemmrepro.report.wording import say
+from gemmrepro.results.runs import find_runs
 from gemmrepro.runner.inputs import Inputs
+from gemmrepro.runner.records import Run
+from gemmrepro.runner.store import Store
 
 ORIGINAL_OUTPUTS = ROOT.parent / "shared/h100/flash_llm_outputs.npz"
 DRIVERS = ("12.6+driver-590.48.01", "12.6+driver-595.45.04")
@@ -113,17 +116,27 @@ def test_padded_linear_differs_only_outside_the_tickets_range():
 
 
 def test_the_sparse_rewrite_gives_the_tickets_totals_and_its_correction_is_clean():
-    found, rows = recorded("sparse-50")
+    found, _ = recorded("sparse-50")
     assert "All 5 of the ticket's figures" in say("verdict.summary", found)
     assert "only if the summed difference is above 3,000" in say("shapes.text", found)
     assert "at 51% sparsity" in say("why.text", found) and "expand_corrected" in say("advice.text", found)
     defects = [fault for fault in found.faults if fault.kind == "defect"]
     assert {fault.implementation for fault in defects} == {"sparse-v1", "sparse-v2"}
     assert all("50% and 51% sparsity" in say("faults.summary", each, found) for each in defects)
-    for where in {row["where"] for row in rows if row["verdict"] == "defect"}:
-        marked = np.concatenate([np.arange(first, last + 1) for first, last in json.loads(where)["rows"]])
-        assert np.mean(marked % 256 >= 128) > 0.9  # the others are healthy rows whose fp16 partial sums err most
     assert {trial.effect for trial in found.trials} == {"removes"}
+
+
+def test_only_rows_of_lower_tiles_are_listed_as_wrong_in_the_sparse_rewrite():
+    case, _, _ = recorded_rows("sparse-50")
+    sweep, inputs, store = case.series[0], Inputs(case.path.parent), Store(ROOT / "recorded/outputs")
+    run = next(Run.read(path) for path in find_runs(ROOT / "recorded", "sparse-50") if path.parts[-3] == "12.6")
+    listed = []
+    for point, record in zip(sweep.points, run.points, strict=True):
+        tensors = inputs.of(sweep, point)
+        for output in (each for each in record.outputs if each.screen.verdict == "defect"):
+            ranges = judge(tensors.operands(), store.get(output, tensors), search=False).where["rows"]
+            listed.append(np.concatenate([np.arange(first, last + 1) for first, last in ranges]))
+    assert [bool(np.all(rows % 256 >= 128)) for rows in listed] == [True] * 4
 
 
 def test_the_sparse_cases_note_counts_the_tiles_that_overflow():
