@@ -23,8 +23,8 @@ test-slow: .venv/.installed-for-tests
 
 # The commands and the report, with the oldest release of each package that pyproject.toml admits.
 test-floors: .venv/.installed-floors
-	PYTHONPATH=$(CURDIR)/.venv/floors $(PYTEST) -m "not slow" tests/test_commands_start.py tests/testing/checking \
-	    tests/operation tests/cases tests/analysis tests/report/test_recorded.py
+	PYTHONPATH=$(CURDIR)/.venv/floors $(PYTEST) -m "not slow" tests/test_commands_start.py tests/checking \
+	    tests/core tests/pipeline/cases tests/report/analysis tests/report/test_recorded.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'

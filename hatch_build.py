@@ -12,7 +12,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-NATIVE = Path("src/gemmrepro/simulation/native")
+NATIVE = Path("src/gemmrepro/products/simulation/native")
 # Replay is bit-exact, so nothing may fuse or reorder floating-point operations.
 FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd", "-fPIC", "-shared"]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from gemmrepro.results.schema import COMPARISONS, RESULTS, table, write_tables
+from gemmrepro.pipeline.results.schema import COMPARISONS, RESULTS, table, write_tables
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from rows import CUBLAS, DEFECT, case_of, environment, rows

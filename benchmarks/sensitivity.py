@@ -16,10 +16,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import numpy as np
 
-from gemmrepro.judge.verdict import judge
+from gemmrepro.core.formats import FORMATS, round_to
 from gemmrepro.machine import cores
-from gemmrepro.operation.formats import FORMATS, round_to
-from gemmrepro.operation.operands import Operands
+from gemmrepro.products.judging.verdict import judge
+from gemmrepro.products.operands import Operands
 
 M, N = 32, 64
 OUTPUT_FORMATS = {"fp32": "fp32", "fp16": "fp16", "bf16": "bf16", "e4m3": "bf16"}  # by the format of the inputs

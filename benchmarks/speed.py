@@ -18,10 +18,10 @@ import torch
 from mmasim.nv_ptx import WGMMA
 from threadpoolctl import threadpool_limits
 
-from gemmrepro.judge.verdict import judge
-from gemmrepro.operation.formats import Array
-from gemmrepro.operation.operands import Operands
-from gemmrepro.simulation import replay as replaying
+from gemmrepro.core.formats import Array
+from gemmrepro.products.judging.verdict import judge
+from gemmrepro.products.operands import Operands
+from gemmrepro.products.simulation import replay as replaying
 
 BF16 = ml_dtypes.bfloat16
 PLAN = "hopper split=3/64 out=bf16"

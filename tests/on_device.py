@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from gemmrepro.operation.torch_array import HELD_AS, DeviceArray
+from gemmrepro.core.torch_array import HELD_AS, DeviceArray
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -3,13 +3,13 @@
 from functools import cache
 from pathlib import Path
 
-from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.analysis.findings import findings
-from gemmrepro.analysis.rows import rows_of
-from gemmrepro.cases.case import load_case
-from gemmrepro.results.runs import StoredRun, find_runs
-from gemmrepro.results.schema import COMPARISONS, RESULTS
-from gemmrepro.runner.records import Run
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.results.runs import StoredRun, find_runs
+from gemmrepro.pipeline.results.schema import COMPARISONS, RESULTS
+from gemmrepro.pipeline.runner.records import Run
+from gemmrepro.report.analysis.case_results import CaseResults
+from gemmrepro.report.analysis.rows import rows_of
+from gemmrepro.report.findings import findings
 
 ROOT = Path(__file__).parents[1]
 CASES = sorted(path.stem for path in ROOT.glob("config/cases/*.yaml"))

@@ -4,15 +4,15 @@ import json
 from itertools import combinations
 from pathlib import Path
 
-from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.analysis.findings import findings
-from gemmrepro.cases.case import case_from
 from gemmrepro.evidence.page import section_of
+from gemmrepro.pipeline.cases.case import case_from
+from gemmrepro.pipeline.results.schema import COMPARISONS, RESULTS
+from gemmrepro.pipeline.runner.machine import Machine
+from gemmrepro.report.analysis.case_results import CaseResults
+from gemmrepro.report.findings import findings
 from gemmrepro.report.reproduction import WholeCase
 from gemmrepro.report.terminal import account
 from gemmrepro.report.wording import say
-from gemmrepro.results.schema import COMPARISONS, RESULTS
-from gemmrepro.runner.machine import Machine
 
 CUBLAS = {"12.0": "12.0.1", "12.4": "12.4.5", "12.6": "12.6.4", "host": "13.1.0"}
 DEFECT = {"verdict": "defect", "permitted": None, "cause": "The terms for k = 8 to 15 are missing.", "max_error": 8.0,

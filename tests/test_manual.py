@@ -8,9 +8,9 @@ import typer
 from recorded_rows import CASES, recorded_rows
 
 from gemmrepro.cli.commands import app_for
-from gemmrepro.results.schema import COMPARISONS, RESULTS, table, write_tables
-from gemmrepro.simulation.plan import parse
-from gemmrepro.toolkits.config import load_config
+from gemmrepro.pipeline.results.schema import COMPARISONS, RESULTS, table, write_tables
+from gemmrepro.pipeline.toolkits.config import load_config
+from gemmrepro.products.simulation.plan import parse
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "config/README.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from gemmrepro.operation.files import save_tensors
+from gemmrepro.core.files import save_tensors
 
 KERNELS = str(Path(__file__).with_name("wide_kernels.py"))
 

@@ -20,8 +20,8 @@ from kernels import KERNELS
 from product import Product
 from tensors import to_array, to_tensor, torch_type
 
-from gemmrepro.operation.formats import Array
-from gemmrepro.operation.operands import Operands
+from gemmrepro.core.formats import Array
+from gemmrepro.products.operands import Operands
 
 _TRITON = ("triton", "faulty")
 _TRITON_PROCESSES = 10

@@ -8,8 +8,8 @@ import inputs
 import numpy as np
 from product import Product
 
-from gemmrepro.operation.formats import FORMATS, Array
-from gemmrepro.operation.operands import Operands
+from gemmrepro.core.formats import FORMATS, Array
+from gemmrepro.products.operands import Operands
 
 
 @dataclass

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 from product import Product
 
-from gemmrepro.operation.formats import FORMATS, Array
+from gemmrepro.core.formats import FORMATS, Array
 
 ORDINARY = [
     "uniform",

@@ -8,9 +8,9 @@ import numpy as np
 from data import Stream
 from product import Product
 
-from gemmrepro.operation.formats import FORMATS, Array
-from gemmrepro.operation.hashing import identity, inputs_sha256
-from gemmrepro.operation.operands import Operands
+from gemmrepro.core.formats import FORMATS, Array
+from gemmrepro.core.hashing import identity, inputs_sha256
+from gemmrepro.products.operands import Operands
 
 FP8_BLOCK = 128  # a has a scale for each 1 x 128 block, and b for each 128 x 128 block
 INT4_GROUP = 64  # weights along k that share a scale and a zero point

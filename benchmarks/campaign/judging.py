@@ -15,9 +15,9 @@ from corpus import Record
 from tensors import to_tensor
 
 import gemmrepro
-from gemmrepro.judge.exact import exact
-from gemmrepro.operation.formats import Array, round_to
-from gemmrepro.operation.operands import Operands
+from gemmrepro.core.formats import Array, round_to
+from gemmrepro.products.exact import exact
+from gemmrepro.products.operands import Operands
 
 
 @dataclass

@@ -7,7 +7,7 @@ from corpus import Record
 from faults import FAULTS
 from judging import Answer
 
-from gemmrepro.simulation.steps import ONLY_IF_ALLOWED
+from gemmrepro.judge.steps import ONLY_IF_ALLOWED
 
 
 class Result(NamedTuple):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from gemmrepro.operation.formats import FORMATS, Array, canonical
+from gemmrepro.core.formats import FORMATS, Array, canonical
 
 
 def torch_type(name: str) -> torch.dtype:

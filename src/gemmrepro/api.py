@@ -8,23 +8,23 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from gemmrepro.checking.examine import Examined, examine
+from gemmrepro.checking.given import DESCRIPTIONS, array_of, from_keywords, read_ignore
+from gemmrepro.checking.replaying import replay_given
+from gemmrepro.checking.wording import describe
+from gemmrepro.core.formats import Array
+from gemmrepro.core.pytorch import unless_device_is_full
 from gemmrepro.errors import InputError, missing_dependency
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.judge.snapshots import MOST_ON_DEVICE, private_copy
-from gemmrepro.operation.formats import Array
-from gemmrepro.operation.operands import OPERAND_NAMES
-from gemmrepro.operation.pytorch import unless_device_is_full
-from gemmrepro.simulation.steps import read_allow
-from gemmrepro.testing.checking.examine import Examined, examine
-from gemmrepro.testing.checking.given import DESCRIPTIONS, array_of, from_keywords, read_ignore
-from gemmrepro.testing.checking.replaying import replay_given
-from gemmrepro.testing.checking.wording import describe
+from gemmrepro.judge.steps import read_allow
+from gemmrepro.products.judging.deferred import MOST_ON_DEVICE, private_copy
+from gemmrepro.products.operands import OPERAND_NAMES
 
 if TYPE_CHECKING:
-    from gemmrepro.testing.capturing.comparing.difference import Difference
-    from gemmrepro.testing.capturing.comparing.runs import Source
-    from gemmrepro.testing.capturing.invariance import Invariance
-    from gemmrepro.testing.capturing.recorder import Recorder
+    from gemmrepro.models.comparing.difference import Difference
+    from gemmrepro.models.comparing.runs import Source
+    from gemmrepro.models.invariance import Invariance
+    from gemmrepro.models.recorder import Recorder
 
 
 def check(
@@ -115,7 +115,7 @@ def capture(save_cases: str | Path | None = None, *, linear: Iterable[type] = ()
     Suspect products are written as cases in the folder `save_cases`. `linear` names module classes that compute
     `x @ weight.T + bias` with kernels of their own. Of like calls from one module, the first `calls` are judged.
     """
-    from gemmrepro.testing.capturing.recorder import Recorder  # imports torch
+    from gemmrepro.models.recorder import Recorder  # imports torch
 
     save_case = None if save_cases is None else partial(_save_draft, Path(save_cases))
     return Recorder(save_case, tuple(linear), calls)
@@ -130,7 +130,7 @@ def compare(
     one run has a larger batch, the other's samples are its first ones, or those at the places that `samples` lists.
     `linear` is as for `capture`.
     """
-    from gemmrepro.testing.capturing.comparing.runs import compare_runs  # imports torch
+    from gemmrepro.models.comparing.runs import compare_runs  # imports torch
 
     return compare_runs(left, right, samples, tuple(linear), _save_draft)
 
@@ -143,7 +143,7 @@ def batch_invariance(
     It tries every M up to the rows of the torch tensor `a`, or those in `sizes`. If they do not all agree, it looks
     for a setting of PyTorch's under which they do.
     """
-    from gemmrepro.testing.capturing.invariance import find_invariance  # imports torch
+    from gemmrepro.models.invariance import find_invariance  # imports torch
 
     if unexpected := operands.keys() - {*OPERAND_NAMES, *DESCRIPTIONS}:
         raise TypeError(f"unexpected argument {min(unexpected)!r}")
@@ -154,7 +154,7 @@ def batch_invariance(
 def _case_writers() -> ModuleType:
     """Imported only when a case is written: the case model is slow to import, and a light install cannot import it."""
     try:
-        from gemmrepro.cases import failures
+        from gemmrepro.pipeline.cases import failures
     except ModuleNotFoundError as error:
         raise missing_dependency("writing a case", error) from None
     return failures

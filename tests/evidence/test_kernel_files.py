@@ -10,9 +10,9 @@ import pytest
 from evidence_cases import contents, gemmrepro, project, rezip
 from workflow.projects import install
 
-from gemmrepro.cases.case import load_case
-from gemmrepro.results.runs import load_runs
-from gemmrepro.results.validity import is_current
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.results.runs import load_runs
+from gemmrepro.pipeline.results.validity import is_current
 
 CASE = """version: 1
 title: A kernel of four files

@@ -11,8 +11,8 @@ import standin
 from evidence_cases import CASE, contents, edited_run, gemmrepro, project, rezip
 
 from gemmrepro.evidence.archive import members
-from gemmrepro.results.schema import RESULTS, read_table
-from gemmrepro.toolkits.project import shipped
+from gemmrepro.pipeline.results.schema import RESULTS, read_table
+from gemmrepro.pipeline.toolkits.project import shipped
 
 RUN = "runs/cpu/host/tail/run.jsonl.xz"
 MODEL = "{backend: model, plan: fma out=fp32}"

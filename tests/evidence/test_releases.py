@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 from evidence_cases import gemmrepro
 
-from gemmrepro.analysis.tables import tabulate
-from gemmrepro.cases.case import load_case
-from gemmrepro.cases.document import load_document
 from gemmrepro.judge.judgement import Errors, Judgement, Replay
-from gemmrepro.results.hunts import Hunt
-from gemmrepro.results.runs import load_runs, store_of
-from gemmrepro.results.schema import read_tables
-from gemmrepro.runner.records import with_explanations
-from gemmrepro.toolkits.lock import ToolkitLock
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.cases.document import load_document
+from gemmrepro.pipeline.results.hunts import Hunt
+from gemmrepro.pipeline.results.runs import load_runs, store_of
+from gemmrepro.pipeline.results.schema import read_tables
+from gemmrepro.pipeline.runner.records import with_explanations
+from gemmrepro.pipeline.toolkits.lock import ToolkitLock
+from gemmrepro.report.analysis.tables import tabulate
 
 FIRST = Path(__file__).parents[1] / "releases/0.1.0"
 SECOND = FIRST.with_name("format-2")

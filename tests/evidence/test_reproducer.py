@@ -6,19 +6,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from evidence.reproducer.cpu_runtime import compile_for_the_cpu
 from evidence_cases import CASE, contents, gemmrepro, project
-from reproducer.cpu_runtime import compile_for_the_cpu
 
-from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.cases.case import case_from, load_case
+from gemmrepro.core.files import save_tensors
+from gemmrepro.core.formats import FORMATS
 from gemmrepro.evidence.reproducer.source import reproducer, write
 from gemmrepro.evidence.reproducer.trial import CannotReproduce, Trial
-from gemmrepro.operation.files import save_tensors
-from gemmrepro.operation.formats import FORMATS
-from gemmrepro.runner.host import find_cuda
-from gemmrepro.runner.inputs import Inputs
-from gemmrepro.runner.request import request
-from gemmrepro.toolkits.project import shipped
+from gemmrepro.pipeline.cases.case import case_from, load_case
+from gemmrepro.pipeline.runner.host import find_cuda
+from gemmrepro.pipeline.runner.inputs import Inputs
+from gemmrepro.pipeline.runner.request import request
+from gemmrepro.pipeline.toolkits.project import shipped
+from gemmrepro.report.analysis.case_results import CaseResults
 
 DUMP_CU = """
 template <class T> void dump(const char* name, const void* data, gemmrepro::Operand x,

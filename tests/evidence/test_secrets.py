@@ -20,7 +20,7 @@ import pytest
 from evidence_cases import CASE, KERNELS, contents, edited_run, gemmrepro, project
 
 from gemmrepro.evidence.bundle import privacy
-from gemmrepro.runner.records import Run
+from gemmrepro.pipeline.runner.records import Run
 
 ENCODINGS = {
     "{}": lambda text: text,

@@ -12,7 +12,7 @@ from gemmrepro.evidence import archive
 from gemmrepro.evidence.bundle import manifest, rejudging
 from gemmrepro.evidence.bundle.opening import opened
 from gemmrepro.evidence.bundle.reply import sentences
-from gemmrepro.results.schema import COMPARISONS, RESULTS, table, write_tables
+from gemmrepro.pipeline.results.schema import COMPARISONS, RESULTS, table, write_tables
 
 RUN = "runs/cpu/host/tail/run.jsonl.xz"
 

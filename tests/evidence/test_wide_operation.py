@@ -9,10 +9,10 @@ import pytest
 from evidence_cases import gemmrepro
 from wide_cases import gptq_case, write_case
 
-from gemmrepro.operation.files import load_tensors
-from gemmrepro.results.runs import find_runs
-from gemmrepro.runner.judging import judge_build
-from gemmrepro.runner.records import Run
+from gemmrepro.core.files import load_tensors
+from gemmrepro.pipeline.results.runs import find_runs
+from gemmrepro.pipeline.runner.judging import judge_build
+from gemmrepro.pipeline.runner.records import Run
 
 
 def status_of_reproducer(bundle):

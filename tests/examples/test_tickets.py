@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import gemmrepro
-from gemmrepro.cases.case import load_case
-from gemmrepro.runner.inputs import Inputs
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.runner.inputs import Inputs
 
 FOLDER = Path(__file__).parents[2] / "examples/tickets"
 

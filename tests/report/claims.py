@@ -10,7 +10,7 @@ from collections import defaultdict
 from contextlib import suppress
 from statistics import median
 
-from gemmrepro.analysis.environments import LIBRARY_NAMES
+from gemmrepro.report.analysis.environments import LIBRARY_NAMES
 
 METRICS = {"largest": "max", "mean": "mean", "summed": "sum"}
 VERSION = r"\d+\.\d(?: \(with (?:each of \d drivers|drivers? [\d., and]+)\))?"

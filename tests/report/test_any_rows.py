@@ -6,8 +6,8 @@ import re
 import pytest
 from rows import DEFECT, case_of, data_of, environment, headline, rows, section, words, workarounds
 
-from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.evidence.bundle.reply import reply, sentences, unfounded
+from gemmrepro.report.analysis.case_results import CaseResults
 from gemmrepro.report.page import page
 from gemmrepro.report.terminal import overview
 

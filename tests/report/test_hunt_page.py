@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from gemmrepro.analysis.hunts import MachineHunts
 from gemmrepro.errors import InputError
+from gemmrepro.pipeline.results.hunts import Hunt, Searched, StoredFault
+from gemmrepro.report.analysis.hunts import MachineHunts
 from gemmrepro.report.hunts import hunt_page
-from gemmrepro.results.hunts import Hunt, Searched, StoredFault
 
 MACHINE = {"gpu": "Some GPU", "driver": "580"}
 

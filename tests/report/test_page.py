@@ -9,8 +9,8 @@ import pytest
 from recorded_rows import CASES, recorded_data
 from rows import CUBLAS, DEFECT, case_of, data_of, environment, section
 
-from gemmrepro.analysis.error_map import ErrorMap
 from gemmrepro.report import page
+from gemmrepro.report.analysis.error_map import ErrorMap
 from gemmrepro.report.plots.errors import error_figure
 from gemmrepro.report.reproduction import WholeCase
 

@@ -7,13 +7,13 @@ import pytest
 from recorded_rows import CASES, ROOT, recorded_findings, recorded_rows
 from rows import headline
 
-from gemmrepro.judge.verdict import judge
+from gemmrepro.pipeline.results.runs import find_runs
+from gemmrepro.pipeline.runner.inputs import Inputs
+from gemmrepro.pipeline.runner.records import Run
+from gemmrepro.pipeline.runner.store import Store
+from gemmrepro.products.judging.verdict import judge
 from gemmrepro.report.comparison import comparison
 from gemmrepro.report.wording import say
-from gemmrepro.results.runs import find_runs
-from gemmrepro.runner.inputs import Inputs
-from gemmrepro.runner.records import Run
-from gemmrepro.runner.store import Store
 
 ORIGINAL_OUTPUTS = ROOT.parent / "shared/h100/flash_llm_outputs.npz"
 DRIVERS = ("12.6+driver-590.48.01", "12.6+driver-595.45.04")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from rows import DEFECT, case_of, data_of, environment, found, rows, section, words
 
-from gemmrepro.analysis.case_results import CaseResults
 from gemmrepro.evidence.bundle.reply import reply
+from gemmrepro.report.analysis.case_results import CaseResults
 from gemmrepro.report.page import page
 from gemmrepro.report.wording import say
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gemmrepro.runner.machine import examine
+from gemmrepro.pipeline.runner.machine import examine
 
 SHOWN_GPU = "H200"  # other GPUs choose other kernels, so they print other things
 OMISSION = "..."

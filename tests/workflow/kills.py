@@ -10,8 +10,8 @@ import subprocess
 import time
 from typing import NamedTuple
 
-from gemmrepro.results.runs import find_runs
-from gemmrepro.runner.records import Run
+from gemmrepro.pipeline.results.runs import find_runs
+from gemmrepro.pipeline.runner.records import Run
 from workflow import projects
 
 CASES = [("lossy", "tail")]

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gemmrepro.results.schema import read_tables
+from gemmrepro.pipeline.results.schema import read_tables
 
 ROOT = Path(__file__).parents[2]
 SNAKEMAKE = [sys.executable, "-m", "snakemake", "--cores", "1"]

@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 
 from gemmrepro.cli.workflow import Targets
-from gemmrepro.results.validity import software
-from gemmrepro.runner import host
-from gemmrepro.toolkits.project import OVERRIDES
+from gemmrepro.pipeline.results.validity import software
+from gemmrepro.pipeline.runner import host
+from gemmrepro.pipeline.toolkits.project import OVERRIDES
 
 CONFIG = """
 version: 1

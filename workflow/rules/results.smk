@@ -1,5 +1,5 @@
 from gemmrepro.cli.workflow import TABLES
-from gemmrepro.runner.judging import judge_build
+from gemmrepro.pipeline.runner.judging import judge_build
 
 
 rule judge:

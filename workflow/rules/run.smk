@@ -29,7 +29,7 @@ rule compile:
         " 2>&1 | tee {log:q}"
 
 
-# It writes results/runs/MACHINE/TOOLKIT/CASE/run.jsonl.xz. gemmrepro.results.requests says why that is no output.
+# It writes results/runs/MACHINE/TOOLKIT/CASE/run.jsonl.xz. gemmrepro.pipeline.results.requests says why that is no output.
 rule run:
     input:
         request="results/state/runs/{machine}/{toolkit}/{case}/request",

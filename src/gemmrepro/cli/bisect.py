@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
-from gemmrepro.analysis import bisect as search
-from gemmrepro.cases.case import load_case
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
-from gemmrepro.runner.machine import examine
-from gemmrepro.toolkits.project import Project
-from gemmrepro.toolkits.pypi import parse
-from gemmrepro.toolkits.releases import releases
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.runner.machine import examine
+from gemmrepro.pipeline.toolkits.project import Project
+from gemmrepro.pipeline.toolkits.pypi import parse
+from gemmrepro.pipeline.toolkits.releases import releases
+from gemmrepro.report.analysis import bisect as search
 
 
 def bisect(

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from gemmrepro.analysis.gate import status_as_measured
 from gemmrepro.cli.run import EXITS
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
@@ -15,8 +14,9 @@ from gemmrepro.evidence.archive import Damaged
 from gemmrepro.evidence.bundle import verifying
 from gemmrepro.evidence.bundle.opening import opened
 from gemmrepro.evidence.bundle.portable import code_of
-from gemmrepro.toolkits.config import HOST
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.toolkits.config import HOST
+from gemmrepro.pipeline.toolkits.project import Project
+from gemmrepro.report.analysis.gate import status_as_measured
 
 Bundle = Annotated[Path, typer.Argument(metavar="ZIP", show_default=False)]
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from gemmrepro.cases.case import load_case
-from gemmrepro.cases.model import CaseDocument
 from gemmrepro.errors import InputError
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.cases.model import CaseDocument
 
 
 def validate(

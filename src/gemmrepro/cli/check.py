@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
+from gemmrepro.checking.examine import Examined, examine
+from gemmrepro.checking.wording import WIDTH, compare, describe
 from gemmrepro.cli.product_options import DTYPE_HELP, TENSOR_PANEL, ProductOptions, naming, with_product_options
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
-from gemmrepro.simulation.steps import NARROW_STEPS, read_allow
-from gemmrepro.testing.checking.examine import Examined, examine
-from gemmrepro.testing.checking.wording import WIDTH, compare, describe
+from gemmrepro.judge.steps import NARROW_STEPS, read_allow
 
 _FILES_HELP = "A .safetensors, .npz or .pt file with the tensors a, b (or weight) and out. Each is judged in turn."
 _OUT_HELP = "The output, m x n. Give it twice to learn which of two outputs is wrong."
@@ -122,7 +122,7 @@ def _print_json(file: Path | None, sides: dict[str, Examined]) -> None:
 
 
 def _save(folder: Path, sides: list[Examined], allow: Collection[str] | None) -> Path:
-    from gemmrepro.cases.failures import save_checked  # the case model is slow to import
+    from gemmrepro.pipeline.cases.failures import save_checked  # the case model is slow to import
 
     for examined in sides:
         examined.require_whole_call()

@@ -11,10 +11,10 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from gemmrepro.analysis.diff import Diff, JobChange
-from gemmrepro.analysis.diff import diff as compare
 from gemmrepro.cli.status import Exit
-from gemmrepro.results.schema import RESULTS, read_table
+from gemmrepro.pipeline.results.schema import RESULTS, read_table
+from gemmrepro.report.analysis.diff import Diff, JobChange
+from gemmrepro.report.analysis.diff import diff as compare
 
 
 def diff(

@@ -2,8 +2,8 @@
 
 from itertools import chain
 
-from gemmrepro.toolkits.doctor import driver_notes, machine_notes, report_notes
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.toolkits.doctor import driver_notes, machine_notes, report_notes
+from gemmrepro.pipeline.toolkits.project import Project
 
 
 def doctor() -> None:

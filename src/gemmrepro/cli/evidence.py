@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from gemmrepro.analysis.single import run_case
-from gemmrepro.cases.case import Case, load_case
 from gemmrepro.evidence.bundle.contents import jobs_of
 from gemmrepro.evidence.bundle.making import make_bundle
-from gemmrepro.results.runs import CPU, MODELLED, StoredRun, find_runs, load_runs, ran_edited_code, store_of
-from gemmrepro.results.validity import has_its_outputs, has_the_same_code, is_current, software
-from gemmrepro.runner.machine import probe
-from gemmrepro.runner.records import DamagedRun, Run
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.cases.case import Case, load_case
+from gemmrepro.pipeline.results.runs import CPU, MODELLED, StoredRun, find_runs, load_runs, ran_edited_code, store_of
+from gemmrepro.pipeline.results.validity import has_its_outputs, has_the_same_code, is_current, software
+from gemmrepro.pipeline.runner.machine import probe
+from gemmrepro.pipeline.runner.records import DamagedRun, Run
+from gemmrepro.pipeline.toolkits.project import Project
+from gemmrepro.report.analysis.single import run_case
 
 
 def evidence(

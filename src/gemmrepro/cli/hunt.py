@@ -8,22 +8,22 @@ from typing import Annotated, Any
 
 import typer
 
-from gemmrepro.cases.case import load_case
-from gemmrepro.cases.fields import size_range
 from gemmrepro.cli.probe import Toolkit
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
-from gemmrepro.experiments import hunts
-from gemmrepro.experiments.case_targets import targets_of
-from gemmrepro.experiments.side_by_side import Budget, usual_workers
-from gemmrepro.experiments.stock import stock_targets
-from gemmrepro.experiments.target import HUGE_STRIDES, REFUSAL_NAMES
 from gemmrepro.ownership import require_ours
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.cases.fields import size_range
+from gemmrepro.pipeline.hunts import hunts
+from gemmrepro.pipeline.hunts.case_targets import targets_of
+from gemmrepro.pipeline.hunts.side_by_side import Budget, usual_workers
+from gemmrepro.pipeline.hunts.stock import stock_targets
+from gemmrepro.pipeline.hunts.target import HUGE_STRIDES, REFUSAL_NAMES
+from gemmrepro.pipeline.results.hunts import Hunt
+from gemmrepro.pipeline.runner.machine import probe
+from gemmrepro.pipeline.toolkits.config import HOST
+from gemmrepro.pipeline.toolkits.project import Project
 from gemmrepro.report.hunts import hunt_summary
-from gemmrepro.results.hunts import Hunt
-from gemmrepro.runner.machine import probe
-from gemmrepro.toolkits.config import HOST
-from gemmrepro.toolkits.project import Project
 
 _USUAL_SECONDS = 60
 

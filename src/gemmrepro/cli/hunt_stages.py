@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from gemmrepro import atomic
-from gemmrepro.analysis.hunts import MachineHunts
-from gemmrepro.experiments import hunts
-from gemmrepro.experiments.side_by_side import Budget, usual_workers
-from gemmrepro.experiments.stock import stock_targets
+from gemmrepro.pipeline.hunts import hunts
+from gemmrepro.pipeline.hunts.side_by_side import Budget, usual_workers
+from gemmrepro.pipeline.hunts.stock import stock_targets
+from gemmrepro.pipeline.results.hunts import Hunt
+from gemmrepro.pipeline.toolkits.project import Project
+from gemmrepro.report.analysis.hunts import MachineHunts
 from gemmrepro.report.hunts import hunt_page, hunt_summary
-from gemmrepro.results.hunts import Hunt
-from gemmrepro.toolkits.project import Project
 
 
 def hunt_stock(machine: str, toolkit: str, output: Path) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from gemmrepro import atomic
 from gemmrepro.errors import InputError
-from gemmrepro.toolkits.project import shipped
+from gemmrepro.pipeline.toolkits.project import shipped
 
 # The rules and the image's recipe stay in the package.
 PARTS = ["Snakefile", "config/**/*", "containers/*.lock.yaml", "examples/**/*", "profiles/**/*", "recorded/**/*"]

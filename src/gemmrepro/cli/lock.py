@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from gemmrepro.cases.document import load_document
 from gemmrepro.errors import InputError
-from gemmrepro.toolkits import releases
-from gemmrepro.toolkits.config import HOST
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.cases.document import load_document
+from gemmrepro.pipeline.toolkits import releases
+from gemmrepro.pipeline.toolkits.config import HOST
+from gemmrepro.pipeline.toolkits.project import Project
 
 Release = Annotated[str | None, typer.Option(metavar="RELEASE", help="Use this release of the library, from PyPI.")]
 
@@ -34,7 +34,7 @@ def lock(
     if toolkit in project.lock_files():
         base = project.lock(toolkit), project.torch_lock(toolkit)
     elif re.fullmatch(r"\d+\.\d+", toolkit) and int(toolkit.split(".")[0]) >= 12:
-        from gemmrepro.toolkits import solve  # py-rattler is needed only where something is fetched
+        from gemmrepro.pipeline.toolkits import solve  # py-rattler is needed only where something is fetched
 
         base = solve.toolkit(toolkit), None
     else:

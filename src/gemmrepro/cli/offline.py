@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from gemmrepro.cases.case import load_case
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
 from gemmrepro.evidence import archive
@@ -17,7 +16,8 @@ from gemmrepro.evidence.bundle.portable import private_values
 from gemmrepro.evidence.offline import packing
 from gemmrepro.evidence.offline.merging import Merge
 from gemmrepro.ownership import require_ours
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.toolkits.project import Project
 
 CAPABILITIES = ["8.0", "8.9", "9.0"]
 

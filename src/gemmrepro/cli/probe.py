@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from gemmrepro.cases.case import load_case
+from gemmrepro.checking.wording import labelled, places
 from gemmrepro.cli.status import Exit
-from gemmrepro.experiments import probes
-from gemmrepro.experiments.subjects import started_workers, subjects
-from gemmrepro.testing.checking.wording import labelled, places
-from gemmrepro.toolkits.config import HOST
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.hunts import probes
+from gemmrepro.pipeline.hunts.subjects import started_workers, subjects
+from gemmrepro.pipeline.toolkits.config import HOST
+from gemmrepro.pipeline.toolkits.project import Project
 
 CaseArgument = Annotated[Path, typer.Argument(metavar="CASE.yaml", show_default=False)]
 Implementation = Annotated[str | None, typer.Option(help="Only this one; NAME+CONTROL for a control.")]

@@ -10,12 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
+from gemmrepro.checking.advice import Mistake, spelled
+from gemmrepro.checking.given import DESCRIPTIONS, Given, checked_settings, from_file, read_ignore
 from gemmrepro.errors import InputError
-from gemmrepro.operation.activations import ACTIVATIONS
-from gemmrepro.operation.operands import OPERANDS, SIDES
-from gemmrepro.operation.packing.names import STAND_INS
-from gemmrepro.testing.checking.advice import Mistake, spelled
-from gemmrepro.testing.checking.given import DESCRIPTIONS, Given, checked_settings, from_file, read_ignore
+from gemmrepro.products.activations import ACTIVATIONS
+from gemmrepro.products.operands import OPERANDS, SIDES
+from gemmrepro.products.packing.names import STAND_INS
 
 DTYPE_HELP = "The format of the call's inputs, such as bf16, if a and b are saved in another."
 TENSOR_PANEL = "Tensors: each is a file, FILE:NAME, or a NAME in the main file"

@@ -5,15 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
+from gemmrepro.checking.product import size
+from gemmrepro.checking.replaying import in_words, operands_for
+from gemmrepro.checking.wording import labelled
 from gemmrepro.cli.product_options import DTYPE_HELP, ProductOptions, naming, with_product_options
+from gemmrepro.core.files import has_mark, save_tensors
 from gemmrepro.errors import InputError
-from gemmrepro.operation.files import has_mark, save_tensors
 from gemmrepro.ownership import require_ours
-from gemmrepro.simulation.plan import parse
-from gemmrepro.simulation.replay import replay as run_plan
-from gemmrepro.testing.checking.product import size
-from gemmrepro.testing.checking.replaying import in_words, operands_for
-from gemmrepro.testing.checking.wording import labelled
+from gemmrepro.products.simulation.plan import parse
+from gemmrepro.products.simulation.replay import replay as run_plan
 
 _FILE_HELP = "A .safetensors, .npz or .pt file with the tensors a and b (or weight). Its out, if any, is not read."
 _PLAN_HELP = "How the kernel adds, such as 'hopper split=4/64 out=bf16'. `gemmrepro check` prints an output's plan."

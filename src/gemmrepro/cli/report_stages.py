@@ -4,17 +4,17 @@ from functools import partial
 from pathlib import Path
 
 from gemmrepro import atomic
-from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.analysis.error_map import cached_error_map
-from gemmrepro.analysis.findings import findings
-from gemmrepro.cases.case import load_case
 from gemmrepro.evidence.page import section_of
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.results.schema import read_tables
+from gemmrepro.pipeline.toolkits.project import Project
 from gemmrepro.progress import progress
+from gemmrepro.report.analysis.case_results import CaseResults
+from gemmrepro.report.analysis.error_map import cached_error_map
+from gemmrepro.report.findings import findings
 from gemmrepro.report.page import page
 from gemmrepro.report.reproduction import WholeCase
 from gemmrepro.report.terminal import overview
-from gemmrepro.results.schema import read_tables
-from gemmrepro.toolkits.project import Project
 
 
 def render_report(output: Path, folder: Path, cases: list[Path]) -> None:

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gemmrepro.analysis.recording import drop_unused_outputs, record
-from gemmrepro.analysis.tables import tabulate
-from gemmrepro.cases.case import load_case
-from gemmrepro.results.runs import load_runs, store_of
-from gemmrepro.results.schema import read_tables, write_tables
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.results.runs import load_runs, store_of
+from gemmrepro.pipeline.results.schema import read_tables, write_tables
+from gemmrepro.pipeline.toolkits.project import Project
+from gemmrepro.report.analysis.recording import drop_unused_outputs, record
+from gemmrepro.report.analysis.tables import tabulate
 
 
 def judge_runs(case: Path, output: Path) -> None:

@@ -12,27 +12,27 @@ from typing import Annotated
 import typer
 
 from gemmrepro import atomic
-from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.analysis.error_map import error_map
-from gemmrepro.analysis.findings import findings
-from gemmrepro.analysis.gate import Status, status_of
-from gemmrepro.analysis.single import run_and_tabulate
-from gemmrepro.cases.case import case_name, load_case
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
 from gemmrepro.evidence.bundle.privacy import without_places
 from gemmrepro.evidence.page import section_of
 from gemmrepro.ownership import marked_with, require_ours
+from gemmrepro.pipeline.cases.case import case_name, load_case
+from gemmrepro.pipeline.results.runs import MESSAGES, private_path
+from gemmrepro.pipeline.runner.records import Run
+from gemmrepro.pipeline.toolkits.config import HOST
+from gemmrepro.pipeline.toolkits.project import Project
 from gemmrepro.report import gate
+from gemmrepro.report.analysis.case_results import CaseResults
+from gemmrepro.report.analysis.error_map import error_map
+from gemmrepro.report.analysis.gate import Status, status_of
+from gemmrepro.report.analysis.single import run_and_tabulate
+from gemmrepro.report.findings import findings
 from gemmrepro.report.gate import Entry
 from gemmrepro.report.page import page
 from gemmrepro.report.reproduction import WholeCase
 from gemmrepro.report.terminal import account
 from gemmrepro.report.wording import say
-from gemmrepro.results.runs import MESSAGES, private_path
-from gemmrepro.runner.records import Run
-from gemmrepro.toolkits.config import HOST
-from gemmrepro.toolkits.project import Project
 
 # The first of these that any case has gives the command's exit status.
 EXITS: dict[Status, Exit] = {

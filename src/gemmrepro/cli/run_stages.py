@@ -5,16 +5,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from gemmrepro import atomic
-from gemmrepro.cases.case import load_case
 from gemmrepro.errors import InputError
-from gemmrepro.results import produce
-from gemmrepro.results.requests import renew
-from gemmrepro.results.runs import CPU, MESSAGES, find_runs, private_path, store_of
-from gemmrepro.runner.jobs import JobList
-from gemmrepro.runner.launch import Unavailable
-from gemmrepro.runner.records import DamagedRun, Run
-from gemmrepro.toolkits.launcher import prepare
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.results import produce
+from gemmrepro.pipeline.results.requests import renew
+from gemmrepro.pipeline.results.runs import CPU, MESSAGES, find_runs, private_path, store_of
+from gemmrepro.pipeline.runner.jobs import JobList
+from gemmrepro.pipeline.runner.launch import Unavailable
+from gemmrepro.pipeline.runner.records import DamagedRun, Run
+from gemmrepro.pipeline.toolkits.launcher import prepare
+from gemmrepro.pipeline.toolkits.project import Project
 
 ANY_MACHINE = "any"
 

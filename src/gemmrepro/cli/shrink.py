@@ -5,18 +5,18 @@ from typing import Annotated
 
 import typer
 
-from gemmrepro.cases.case import load_case
+from gemmrepro.checking.wording import labelled
 from gemmrepro.cli.probe import At, CaseArgument, Implementation, Toolkit
 from gemmrepro.cli.status import Exit
-from gemmrepro.experiments.case_shrinking import Shrinker
-from gemmrepro.experiments.reduced import Reduced
-from gemmrepro.experiments.small_case import write_small_case
-from gemmrepro.experiments.subjects import started_workers, subjects
-from gemmrepro.operation.operands import spell_shape
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.hunts.case_shrinking import Shrinker
+from gemmrepro.pipeline.hunts.reduced import Reduced
+from gemmrepro.pipeline.hunts.small_case import write_small_case
+from gemmrepro.pipeline.hunts.subjects import started_workers, subjects
+from gemmrepro.pipeline.toolkits.config import HOST
+from gemmrepro.pipeline.toolkits.project import Project
+from gemmrepro.products.operands import spell_shape
 from gemmrepro.progress import progress
-from gemmrepro.testing.checking.wording import labelled
-from gemmrepro.toolkits.config import HOST
-from gemmrepro.toolkits.project import Project
 
 
 def shrink(

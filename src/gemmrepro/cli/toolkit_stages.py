@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from gemmrepro import atomic
-from gemmrepro.toolkits.launcher import fetch, image_of
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.toolkits.launcher import fetch, image_of
+from gemmrepro.pipeline.toolkits.project import Project
 
 
 def toolkit_folder(toolkit: str, output: Path) -> None:

@@ -13,19 +13,19 @@ from pathlib import Path
 from typing import Any
 
 from gemmrepro import atomic
-from gemmrepro.cases.case import Case, load_case
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
 from gemmrepro.evidence.offline.imported import is_protected
-from gemmrepro.results.requests import STATE, review, state_file
-from gemmrepro.results.runs import CPU, MODELLED, NO_TOOLKIT, ran_edited_code, run_path, runs_to_show
-from gemmrepro.results.validity import installed, note_host_cuda
-from gemmrepro.runner import host, jobs
-from gemmrepro.runner.records import Run
+from gemmrepro.pipeline.cases.case import Case, load_case
+from gemmrepro.pipeline.results.requests import STATE, review, state_file
+from gemmrepro.pipeline.results.runs import CPU, MODELLED, NO_TOOLKIT, ran_edited_code, run_path, runs_to_show
+from gemmrepro.pipeline.results.validity import installed, note_host_cuda
+from gemmrepro.pipeline.runner import host, jobs
+from gemmrepro.pipeline.runner.records import Run
+from gemmrepro.pipeline.toolkits.config import HOST
+from gemmrepro.pipeline.toolkits.launcher import is_ready
+from gemmrepro.pipeline.toolkits.project import Project, shipped
 from gemmrepro.source import source_digest
-from gemmrepro.toolkits.config import HOST
-from gemmrepro.toolkits.launcher import is_ready
-from gemmrepro.toolkits.project import Project, shipped
 
 RESULTS = Path("results")
 TABLES = ["results.parquet", "comparisons.parquet"]
@@ -115,7 +115,7 @@ class Targets:
 
 def hunt_software(project: Project, toolkit: str) -> str:
     """Changes with the search or with the libraries that it would meet, and so outdates a toolkit's hunt."""
-    parts: list[object] = [source_digest("hunting", "experiments", "backends")]
+    parts: list[object] = [source_digest("hunting", "pipeline/hunts", "pipeline/backends")]
     if toolkit == HOST:
         parts += [host.fingerprint(), installed().get("torch")]
     else:
@@ -137,7 +137,7 @@ def _wait_for_other_commands() -> None:
 def _contents(case: Case) -> str:
     """All that its list of jobs is made from. The digests cover its tensors and its code."""
     digests = [[series.digest, *(job.digest for job in series.implementations)] for series in case.series]
-    return json.dumps([str(case.path), _sha256(case.path), digests, source_digest("backends")])
+    return json.dumps([str(case.path), _sha256(case.path), digests, source_digest("pipeline/backends")])
 
 
 def _state_of_run(path: Path) -> str:

@@ -12,16 +12,16 @@ from pathlib import Path
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
+from gemmrepro.core.formats import FORMATS
 from gemmrepro.errors import InputError, require_version
 from gemmrepro.evidence.archive import Damaged, sha256
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.operation.formats import FORMATS
-from gemmrepro.results.runs import CPU, MODELLED, find_runs, run_path
-from gemmrepro.runner import records
-from gemmrepro.runner.machine import Machine
-from gemmrepro.runner.records import Header, PointRecord, Run
-from gemmrepro.runner.store import Store
-from gemmrepro.simulation.plan import parse
+from gemmrepro.pipeline.results.runs import CPU, MODELLED, find_runs, run_path
+from gemmrepro.pipeline.runner import records
+from gemmrepro.pipeline.runner.machine import Machine
+from gemmrepro.pipeline.runner.records import Header, PointRecord, Run
+from gemmrepro.pipeline.runner.store import Store
+from gemmrepro.products.simulation.plan import parse
 
 _HEADER, _POINT, _MACHINE = TypeAdapter(Header), TypeAdapter(PointRecord), TypeAdapter(Machine)
 _LIBRARIES = TypeAdapter(dict[str, dict[str, str]])

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.analysis.error_map import ErrorMap
-from gemmrepro.analysis.findings import Findings
-from gemmrepro.analysis.result import ResultRow
 from gemmrepro.evidence.reproducer.source import reproducer
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
+from gemmrepro.report.analysis.case_results import CaseResults
+from gemmrepro.report.analysis.error_map import ErrorMap
+from gemmrepro.report.analysis.result import ResultRow
+from gemmrepro.report.findings import Findings
 from gemmrepro.report.reproduction import Reproducer, Reproduction, WholeCase
 from gemmrepro.report.section import CaseSection, section
 

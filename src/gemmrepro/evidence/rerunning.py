@@ -3,21 +3,21 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gemmrepro.analysis.diff import diff
-from gemmrepro.analysis.environments import environments, grouped, libraries_of
-from gemmrepro.analysis.points import points_named
-from gemmrepro.analysis.tables import tables_of
-from gemmrepro.cases.case import Case
 from gemmrepro.errors import InputError
 from gemmrepro.evidence.bundle.contents import BundleContents
+from gemmrepro.pipeline.cases.case import Case
+from gemmrepro.pipeline.results.produce import run_jobs
+from gemmrepro.pipeline.results.runs import StoredRun, write_run
+from gemmrepro.pipeline.results.schema import Row
+from gemmrepro.pipeline.runner.jobs import Implementation, JobList, Series
+from gemmrepro.pipeline.runner.machine import probe
+from gemmrepro.pipeline.runner.store import Store
+from gemmrepro.pipeline.toolkits.project import Project
+from gemmrepro.report.analysis.diff import diff
+from gemmrepro.report.analysis.environments import environments, grouped, libraries_of
+from gemmrepro.report.analysis.points import points_named
+from gemmrepro.report.analysis.tables import tables_of
 from gemmrepro.report.wording import say
-from gemmrepro.results.produce import run_jobs
-from gemmrepro.results.runs import StoredRun, write_run
-from gemmrepro.results.schema import Row
-from gemmrepro.runner.jobs import Implementation, JobList, Series
-from gemmrepro.runner.machine import probe
-from gemmrepro.runner.store import Store
-from gemmrepro.toolkits.project import Project
 
 
 @dataclass(frozen=True)

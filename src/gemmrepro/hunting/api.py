@@ -16,7 +16,7 @@ from gemmrepro.hunting.running import USUAL_REFUSALS
 from gemmrepro.hunting.search import search
 from gemmrepro.hunting.space import SearchPoint, whole_number, without_numpy
 from gemmrepro.hunting.trials import SearchSettings
-from gemmrepro.simulation.steps import read_allow
+from gemmrepro.judge.steps import read_allow
 
 _DEFAULT_SECONDS = 30
 
@@ -103,7 +103,7 @@ def _write_case(
 ) -> Path:
     """The case model is imported only now: it is slow to import, and a light install cannot import it."""
     try:
-        from gemmrepro.cases.failures import save_fault
+        from gemmrepro.pipeline.cases.failures import save_fault
     except ModuleNotFoundError as error:
         raise missing_dependency("writing a case", error) from None
     return save_fault(folder, fault, product, kernel, device)

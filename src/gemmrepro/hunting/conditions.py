@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmrepro.core.formats import Array
 from gemmrepro.hunting.quantities import Quantity
-from gemmrepro.operation.formats import Array
 
 Row = Mapping[str, Any]  # a number or a text for each quantity
 Columns = Mapping[str, Array]  # the same for many calls

@@ -7,7 +7,7 @@ from random import Random
 from gemmrepro.hunting.drawing import ALIGNMENTS, MOST_WORK, stretched
 from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.hunting.trials import Trials, TriedCall, UndecidedCall
-from gemmrepro.operation.operands import spell_shape
+from gemmrepro.products.operands import spell_shape
 
 FAR = 2**16  # past this, an index of 16 bits has overflowed, and a CUDA grid's second dimension has run out
 

@@ -7,6 +7,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+from gemmrepro.core.formats import Array
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.coverage import largest_sizes
 from gemmrepro.hunting.rules import Rule
@@ -14,8 +15,7 @@ from gemmrepro.hunting.space import DATA_FIELDS, SearchPoint
 from gemmrepro.hunting.suspects import NO_OUTPUT, WRONG_DATA, ConfirmedFailure, Suspect, Suspects
 from gemmrepro.hunting.trials import FATAL, Trials, TriedCall
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.operation.formats import Array
-from gemmrepro.operation.operands import spell_shape
+from gemmrepro.products.operands import spell_shape
 
 _FEWEST_FOR_A_RULE = 60  # calls
 _FEWEST_ON_A_SIDE = 12

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gemmrepro.core.formats import Array, DType
+from gemmrepro.core.pytorch import to_array
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.allocations import Allocations, Damage
 from gemmrepro.hunting.guards import Guarded, huge_memory
@@ -15,8 +17,6 @@ from gemmrepro.hunting.operation import HuntedOperation
 from gemmrepro.hunting.quantities import MEMORY
 from gemmrepro.hunting.running import CallResult
 from gemmrepro.hunting.space import SearchPoint
-from gemmrepro.operation.formats import Array, DType
-from gemmrepro.operation.pytorch import to_array
 
 _AS_BYTES = {"int4": "int8", "uint4": "uint8"}  # torch computes with neither
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from random import Random
 from typing import Any
 
+from gemmrepro.core.call import Call
+from gemmrepro.core.formats import Array
 from gemmrepro.hunting.layouts import Placement
 from gemmrepro.hunting.oracle import Allow, Assessment, assess
 from gemmrepro.hunting.quantities import Quantity
 from gemmrepro.hunting.space import SearchPoint, Space
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.judge.operation import Operation
-from gemmrepro.operation.call import Call
-from gemmrepro.operation.formats import Array
 
 
 class HuntedOperation(ABC):

@@ -4,11 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from gemmrepro.core.call import Call
+from gemmrepro.core.formats import Array
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.judge.operation import Operation
 from gemmrepro.judge.passing import Decision, decide
-from gemmrepro.operation.call import Call
-from gemmrepro.operation.formats import Array
 
 Allow = Collection[str] | None
 

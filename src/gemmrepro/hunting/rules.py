@@ -15,9 +15,9 @@ from operator import and_
 
 import numpy as np
 
+from gemmrepro.core.formats import Array
 from gemmrepro.hunting.conditions import Columns, Condition, Row, candidates
 from gemmrepro.hunting.quantities import Quantity
-from gemmrepro.operation.formats import Array
 
 Clause = tuple[Condition, ...]
 

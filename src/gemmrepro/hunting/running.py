@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gemmrepro.core.formats import Array
 from gemmrepro.hunting.space import SearchPoint
-from gemmrepro.operation.formats import Array
 
 # The exceptions by which a kernel declines a call, unless its user names others.
 USUAL_REFUSALS = (ValueError, NotImplementedError, AssertionError)

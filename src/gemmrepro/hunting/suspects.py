@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmrepro.core.formats import Array
 from gemmrepro.hunting.conditions import Condition, Row
 from gemmrepro.hunting.oracle import Assessment
 from gemmrepro.hunting.quantities import MEMORY, CallHistory
@@ -13,7 +14,6 @@ from gemmrepro.hunting.rules import COVER_ALL, CallTable, Clause, covers, fit_ru
 from gemmrepro.hunting.running import CallResult
 from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.hunting.trials import FATAL, Kind, Trials, TriedCall
-from gemmrepro.operation.formats import Array
 
 # A store to the wrong place spoils the output at some shapes, and its surroundings at others. So these go together.
 WRONG_DATA: tuple[Kind, ...] = ("values", "overrun")

@@ -7,13 +7,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from gemmrepro.core.formats import Array
 from gemmrepro.hunting.operation import HuntedOperation
 from gemmrepro.hunting.oracle import Assessment
 from gemmrepro.hunting.quantities import CallHistory, Quantity
 from gemmrepro.hunting.running import CallResult, Runner
 from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.hunting.variants import CompiledVariants
-from gemmrepro.operation.formats import Array
 
 # How a call went wrong. `values` is a wrong output on exact inputs, and `precision` is one on ordinary data. The
 # others are statuses of `CallResult`.

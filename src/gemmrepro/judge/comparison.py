@@ -9,11 +9,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gemmrepro.core.formats import Array, finite_part, limits
 from gemmrepro.judge.deviation import Deviation
+from gemmrepro.judge.steps import Narrow
 from gemmrepro.judge.thresholds import ENOUGH, LOUDER, MANY, PEAK, QUIETER, REFUTED, STRUCTURE
-from gemmrepro.operation.floats import finite_part, limits
-from gemmrepro.operation.formats import Array
-from gemmrepro.simulation.steps import Narrow
 
 Mismatch = Literal["louder", "uneven", "structured"]
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from gemmrepro.simulation.steps import Narrow, covered_by
+from gemmrepro.judge.steps import Narrow, covered_by
 
 Verdict = Literal["rounding", "reduced-precision", "defect", "inconclusive"]
 

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Generic, TypeVar
 
+from gemmrepro.core.call import Call
+from gemmrepro.core.formats import Array
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.operation.call import Call
-from gemmrepro.operation.formats import Array
 
 OwnCall = TypeVar("OwnCall", bound=Call)
 

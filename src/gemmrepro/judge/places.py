@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gemmrepro.core.formats import Array
 from gemmrepro.judge.judgement import Reason, Where, reason
 from gemmrepro.judge.thresholds import LOG_CHANCE_OF_PLACE
-from gemmrepro.operation.formats import Array
 
 AXES = ("batches", "rows", "columns")
 Lines = tuple[Array, Array, Array]  # one array for each of those

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gemmrepro.core.formats import Array
 from gemmrepro.judge.thresholds import ENOUGH, FEWEST_PARTS, SIGNIFICANT
-from gemmrepro.operation.formats import Array
 
 
 class Slope(NamedTuple):

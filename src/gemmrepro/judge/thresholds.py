@@ -42,7 +42,7 @@ STRUCTURE = 6.0
 # the threshold only has to spare most healthy outputs the work (6e-7 for each part).
 UNLIKE_THE_REST = 5.0
 
-# ---- Does the error follow a pattern? (evidence.py, roundings.py, diagnosis/)
+# ---- Does the error follow a pattern? (evidence.py, roundings.py, causes/)
 
 # So unlikely that every range of k can be tried on every output; and the same in standard errors.
 CHANCE = 1e-12
@@ -114,7 +114,7 @@ CUT_OF_SUMS = 1 / 32
 # less. At 1 / 3, errors were measured to pass that were louder than the simulated kernels allow.
 CUT_OF_TERMS = 1 / 5
 
-# ---- Replay (by_replay.py, diagnosis/near_miss.py)
+# ---- Replay (by_replay.py, causes/near_miss.py)
 
 # One narrow step misrounds far more than this share of the elements, and full precision far less.
 RARE = 1 / 32

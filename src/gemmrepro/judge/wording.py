@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from gemmrepro.judge.judgement import Judgement, Reason
-from gemmrepro.simulation.steps import NARROW_STEPS
+from gemmrepro.judge.steps import NARROW_STEPS
 
 Ranges = Sequence[Sequence[int]]  # each is [first, last]
 

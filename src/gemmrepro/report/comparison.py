@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from gemmrepro.analysis.environments import Environment, grouped, merged
-from gemmrepro.analysis.findings import Findings
-from gemmrepro.analysis.findings.faults import Fault
-from gemmrepro.analysis.findings.outcomes import Outcome
-from gemmrepro.analysis.findings.steps import VersionStep
+from gemmrepro.report.analysis.environments import Environment, grouped, merged
+from gemmrepro.report.findings import Findings
+from gemmrepro.report.findings.faults import Fault
+from gemmrepro.report.findings.outcomes import Outcome
+from gemmrepro.report.findings.steps import VersionStep
 
 
 @dataclass(frozen=True)

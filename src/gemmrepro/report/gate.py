@@ -6,12 +6,12 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from xml.etree import ElementTree
 
-from gemmrepro.analysis.findings import Findings
-from gemmrepro.analysis.gate import Status, past_outputs
-from gemmrepro.cases.case import Case
+from gemmrepro.pipeline.cases.case import Case
+from gemmrepro.pipeline.runner.records import Message
+from gemmrepro.report.analysis.gate import Status, past_outputs
+from gemmrepro.report.findings import Findings
 from gemmrepro.report.markdown import markdown
 from gemmrepro.report.wording import listing, paragraphs, say
-from gemmrepro.runner.records import Message
 
 # Each file starts with its mark, by which a later run knows that it may replace it.
 JUNIT_MARK = '<testsuites name="gemmrepro"'

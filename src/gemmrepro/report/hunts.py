@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gemmrepro.analysis.hunts import MachineHunts
+from gemmrepro.pipeline.results.hunts import Hunt
+from gemmrepro.report.analysis.hunts import MachineHunts
 from gemmrepro.report.layout import render
 from gemmrepro.report.reproduction import run_command
-from gemmrepro.results.hunts import Hunt
 
 
 def hunt_summary(hunt: Hunt, folder: Path) -> str:

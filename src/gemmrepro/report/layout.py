@@ -7,8 +7,8 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 from markupsafe import Markup, escape
 
-from gemmrepro.analysis import environments
 from gemmrepro.report import wording
+from gemmrepro.report.analysis import environments
 from gemmrepro.report.numbers import counted, number
 
 _TERMINAL_WIDTH = 110

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gemmrepro.analysis.environments import Environment, grouped
+from gemmrepro.report.analysis.environments import Environment, grouped
 
 
 class Software(NamedTuple):

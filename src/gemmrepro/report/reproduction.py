@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from gemmrepro.analysis.checks import Subjects
-from gemmrepro.runner.jobs import Axes
-from gemmrepro.toolkits.config import HOST
+from gemmrepro.pipeline.runner.jobs import Axes
+from gemmrepro.pipeline.toolkits.config import HOST
+from gemmrepro.report.analysis.checks import Subjects
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gemmrepro.analysis.agreement import agreement
-from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.analysis.checks import Check
-from gemmrepro.analysis.environments import Environment
-from gemmrepro.analysis.error_map import ErrorMap
-from gemmrepro.analysis.findings import Findings
-from gemmrepro.analysis.result import ResultRow
+from gemmrepro.report.analysis.agreement import agreement
+from gemmrepro.report.analysis.case_results import CaseResults
+from gemmrepro.report.analysis.checks import Check
+from gemmrepro.report.analysis.environments import Environment
+from gemmrepro.report.analysis.error_map import ErrorMap
+from gemmrepro.report.analysis.result import ResultRow
+from gemmrepro.report.findings import Findings
 from gemmrepro.report.plots.errors import ErrorFigure, error_figure
 from gemmrepro.report.plots.sweeps import SweepFigure, sweep_figures
 from gemmrepro.report.reproduction import Reproduction

@@ -2,8 +2,8 @@
 
 import re
 
-from gemmrepro.analysis.findings import Findings
 from gemmrepro.report.comparison import comparison
+from gemmrepro.report.findings import Findings
 from gemmrepro.report.layout import render
 
 

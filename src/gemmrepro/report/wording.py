@@ -11,11 +11,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from gemmrepro.analysis import environments
-from gemmrepro.analysis.findings.along_k import replay_hides_split
-from gemmrepro.analysis.findings.ticket import digits_of, fits, is_as_reported
-from gemmrepro.analysis.points import MOST_LISTED
-from gemmrepro.judge.product_operation import PRODUCT
+from gemmrepro.products.operation import PRODUCT
+from gemmrepro.report.analysis import environments
+from gemmrepro.report.analysis.points import MOST_LISTED
+from gemmrepro.report.findings.along_k import replay_hides_split
+from gemmrepro.report.findings.ticket import digits_of, fits, is_as_reported
 from gemmrepro.report.numbers import counted, element_value, number
 from gemmrepro.report.places import by_machine
 

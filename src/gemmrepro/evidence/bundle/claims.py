@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from gemmrepro.core.formats import Array, interleaved
+from gemmrepro.core.hashing import bytes_sha256
 from gemmrepro.errors import InputError
-from gemmrepro.judge.exact import exact_piece
 from gemmrepro.judge.judgement import HEALTHY, Element, Judgement
-from gemmrepro.operation.complex import as_real, is_complex
-from gemmrepro.operation.floats import interleaved
-from gemmrepro.operation.formats import Array
-from gemmrepro.operation.groups import cut_axis, split_groups
-from gemmrepro.operation.hashing import bytes_sha256
-from gemmrepro.operation.operands import Operands
-from gemmrepro.operation.product import Product, Region
-from gemmrepro.runner.inputs import Tensors
-from gemmrepro.simulation.description import narrow_steps
-from gemmrepro.simulation.plan import parse
+from gemmrepro.pipeline.runner.inputs import Tensors
+from gemmrepro.products.complex import as_real, is_complex
+from gemmrepro.products.exact import exact_piece
+from gemmrepro.products.groups import cut_axis, split_groups
+from gemmrepro.products.operands import Operands
+from gemmrepro.products.product import Product, Region
+from gemmrepro.products.simulation.description import narrow_steps
+from gemmrepro.products.simulation.plan import parse
 
 # Another CPU's BLAS adds the exact product in another order, which moves the last digits of its errors.
 _RELATIVE = 1e-6

@@ -8,11 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.analysis.error_map import error_map
-from gemmrepro.analysis.findings import Findings, findings
-from gemmrepro.analysis.tables import tables_of
-from gemmrepro.cases.case import Case
 from gemmrepro.evidence.bundle import limits
 from gemmrepro.evidence.bundle.manifest import REPLY, REPORT, Layouts
 from gemmrepro.evidence.bundle.reply import reply
@@ -20,14 +15,19 @@ from gemmrepro.evidence.page import section_of
 from gemmrepro.evidence.reproducer.source import reproducer
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
 from gemmrepro.judge.judgement import Judgement
+from gemmrepro.pipeline.cases.case import Case
+from gemmrepro.pipeline.results.runs import MODELLED, StoredRun
+from gemmrepro.pipeline.results.schema import Row
+from gemmrepro.pipeline.runner.inputs import Inputs
+from gemmrepro.pipeline.runner.jobs import Implementation, JobList, Point, Series
+from gemmrepro.pipeline.runner.judging import Key
+from gemmrepro.pipeline.runner.records import PointRecord
+from gemmrepro.report.analysis.case_results import CaseResults
+from gemmrepro.report.analysis.error_map import error_map
+from gemmrepro.report.analysis.tables import tables_of
+from gemmrepro.report.findings import Findings, findings
 from gemmrepro.report.page import page
 from gemmrepro.report.reproduction import Reproducer, WholeCase
-from gemmrepro.results.runs import MODELLED, StoredRun
-from gemmrepro.results.schema import Row
-from gemmrepro.runner.inputs import Inputs
-from gemmrepro.runner.jobs import Implementation, JobList, Point, Series
-from gemmrepro.runner.judging import Key
-from gemmrepro.runner.records import PointRecord
 
 
 @dataclass(frozen=True)

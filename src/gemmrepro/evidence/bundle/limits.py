@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from gemmrepro.cases.document import validate_document
-from gemmrepro.cases.model import CaseDocument
-from gemmrepro.cases.problem import Sweeps
+from gemmrepro.core.formats import FORMATS
 from gemmrepro.errors import InputError
 from gemmrepro.evidence.bundle.manifest import Layouts
-from gemmrepro.operation.formats import FORMATS
-from gemmrepro.runner.jobs import Implementation, Point, Series
+from gemmrepro.pipeline.cases.document import validate_document
+from gemmrepro.pipeline.cases.model import CaseDocument
+from gemmrepro.pipeline.cases.problem import Sweeps
+from gemmrepro.pipeline.runner.jobs import Implementation, Point, Series
 
 ZIP_BYTES = 25_000_000  # what GitHub takes as an attachment
 RUN_BYTES = 256 << 20  # of all runs, unpacked

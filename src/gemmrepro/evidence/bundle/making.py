@@ -6,11 +6,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gemmrepro import atomic
-from gemmrepro.analysis.compact import copy_outputs
-from gemmrepro.analysis.tables import judge_runs
-from gemmrepro.analysis.verdicts import Kept
-from gemmrepro.cases.case import Case, case_from
-from gemmrepro.cases.document import read_document
 from gemmrepro.errors import InputError
 from gemmrepro.evidence import archive
 from gemmrepro.evidence.bundle import limits, manifest, privacy
@@ -19,11 +14,16 @@ from gemmrepro.evidence.bundle.portable import code_files, placeholders, private
 from gemmrepro.evidence.bundle.reply import sentences
 from gemmrepro.evidence.bundle.sharing import shareable_judgement, shareable_run
 from gemmrepro.ownership import require_ours
-from gemmrepro.results.runs import StoredRun, run_path
-from gemmrepro.results.schema import write_tables
-from gemmrepro.runner.judging import Key
-from gemmrepro.runner.store import Store
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.cases.case import Case, case_from
+from gemmrepro.pipeline.cases.document import read_document
+from gemmrepro.pipeline.results.runs import StoredRun, run_path
+from gemmrepro.pipeline.results.schema import write_tables
+from gemmrepro.pipeline.runner.judging import Key
+from gemmrepro.pipeline.runner.store import Store
+from gemmrepro.pipeline.toolkits.project import Project
+from gemmrepro.report.analysis.compact import copy_outputs
+from gemmrepro.report.analysis.tables import judge_runs
+from gemmrepro.report.analysis.verdicts import Kept
 
 _FOR_THE_REST = 3_000_000  # bytes of the zip: the report, the tables and the small outputs
 

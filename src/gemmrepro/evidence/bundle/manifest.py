@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
 
-from gemmrepro.operation.formats import canonical
+from gemmrepro.core.formats import canonical
 from gemmrepro.report.plots.svg import drawn_with
 from gemmrepro.source import source_digest
 
@@ -37,5 +37,5 @@ def release() -> str:
 
 def build() -> str:
     """Of the code that judges, words and draws a bundle. Where that is the same, so must every byte be."""
-    source = source_digest("operation", "simulation", "judge", "hunting", "backends", "analysis", "report", "evidence")
+    source = source_digest("core", "judge", "products", "hunting", "pipeline/backends", "report", "evidence")
     return hashlib.sha256(f"{source} {drawn_with()}".encode()).hexdigest()[:16]

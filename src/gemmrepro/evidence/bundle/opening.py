@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from gemmrepro.cases.case import Case, case_from
-from gemmrepro.cases.document import read_document
 from gemmrepro.errors import InputError
 from gemmrepro.evidence import archive
 from gemmrepro.evidence.archive import Damaged
@@ -19,8 +17,10 @@ from gemmrepro.evidence.bundle.manifest import INPUTS, JUDGEMENTS, REPLY, REPORT
 from gemmrepro.evidence.bundle.portable import code_files, placeholders, sections
 from gemmrepro.evidence.foreign import is_well_formed, read_runs, stored_outputs, tabulating
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.results.runs import StoredRun
-from gemmrepro.runner.records import with_explanations
+from gemmrepro.pipeline.cases.case import Case, case_from
+from gemmrepro.pipeline.cases.document import read_document
+from gemmrepro.pipeline.results.runs import StoredRun
+from gemmrepro.pipeline.runner.records import with_explanations
 
 T = TypeVar("T")
 

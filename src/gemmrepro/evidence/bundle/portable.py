@@ -11,18 +11,18 @@ import numpy as np
 import yaml
 
 from gemmrepro import atomic
-from gemmrepro.backends.base import PLACEHOLDER
-from gemmrepro.backends.builtin import Attached
-from gemmrepro.backends.python import with_numbers
-from gemmrepro.backends.user_code import UserCode
-from gemmrepro.cases.case import Case
-from gemmrepro.cases.document import read_document
-from gemmrepro.cases.model import DATA
+from gemmrepro.core.files import load_tensor, save_tensors
+from gemmrepro.core.formats import FORMATS, name_of
 from gemmrepro.evidence.bundle import privacy
 from gemmrepro.evidence.bundle.manifest import Layouts
-from gemmrepro.operation.files import load_tensor, save_tensors
-from gemmrepro.operation.formats import FORMATS, name_of
-from gemmrepro.runner.tensor_files import read_stored
+from gemmrepro.pipeline.backends.base import PLACEHOLDER
+from gemmrepro.pipeline.backends.builtin import Attached
+from gemmrepro.pipeline.backends.python import with_numbers
+from gemmrepro.pipeline.backends.user_code import UserCode
+from gemmrepro.pipeline.cases.case import Case
+from gemmrepro.pipeline.cases.document import read_document
+from gemmrepro.pipeline.cases.model import DATA
+from gemmrepro.pipeline.runner.tensor_files import read_stored
 
 
 def write_case(case: Case, folder: Path, with_tensors: bool) -> tuple[Path, dict[str, Layouts]]:

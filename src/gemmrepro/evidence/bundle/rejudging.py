@@ -6,24 +6,24 @@ from itertools import combinations
 
 import numpy as np
 
-from gemmrepro.analysis.verdicts import Kept, kept_outputs
+from gemmrepro.core.difference import difference
+from gemmrepro.core.formats import FORMATS, Array, round_to
+from gemmrepro.core.hashing import bytes_sha256
 from gemmrepro.errors import InputError
 from gemmrepro.evidence.bundle import limits
 from gemmrepro.evidence.bundle.claims import agree, disputed, is_left_open, same
 from gemmrepro.evidence.bundle.contents import BundleContents, jobs_of
 from gemmrepro.judge.judgement import Errors, Judgement
 from gemmrepro.judge.passing import held_to
-from gemmrepro.operation.difference import difference
-from gemmrepro.operation.formats import FORMATS, Array, round_to
-from gemmrepro.operation.hashing import bytes_sha256
+from gemmrepro.pipeline.results.schema import Row
+from gemmrepro.pipeline.runner.inputs import Inputs, Tensors
+from gemmrepro.pipeline.runner.jobs import Implementation
+from gemmrepro.pipeline.runner.judging import Key, judged
+from gemmrepro.pipeline.runner.measure import padding_sum
+from gemmrepro.pipeline.runner.records import PointRecord
+from gemmrepro.pipeline.runner.store import Store
 from gemmrepro.progress import progress
-from gemmrepro.results.schema import Row
-from gemmrepro.runner.inputs import Inputs, Tensors
-from gemmrepro.runner.jobs import Implementation
-from gemmrepro.runner.judging import Key, judged
-from gemmrepro.runner.measure import padding_sum
-from gemmrepro.runner.records import PointRecord
-from gemmrepro.runner.store import Store
+from gemmrepro.report.analysis.verdicts import Kept, kept_outputs
 
 _SMALL_TERMS = 1 << 22  # up to here, an output that was not kept is tried as the exact product rounded once
 _FLAWLESS = Judgement("rounding", "", Errors(0.0, 0.0, 0.0, 0, 0))

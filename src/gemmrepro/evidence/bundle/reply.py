@@ -2,15 +2,15 @@
 
 import re
 
-from gemmrepro.analysis.findings import Findings
-from gemmrepro.analysis.findings.outcomes import Outcome
-from gemmrepro.analysis.result import ComplexPart, complex_part, judgement_of
 from gemmrepro.judge.judgement import Element
+from gemmrepro.pipeline.results.schema import Row
+from gemmrepro.report.analysis.result import ComplexPart, complex_part, judgement_of
+from gemmrepro.report.findings import Findings
+from gemmrepro.report.findings.outcomes import Outcome
 from gemmrepro.report.layout import render
 from gemmrepro.report.markdown import markdown
 from gemmrepro.report.reproduction import Reproducer
 from gemmrepro.report.wording import paragraphs, say
-from gemmrepro.results.schema import Row
 
 MAX_CHARACTERS = 65_536  # of a comment on GitHub
 

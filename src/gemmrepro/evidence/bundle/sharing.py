@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from gemmrepro.cases.case import Case
 from gemmrepro.evidence.bundle.contents import jobs_of
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.judge.wording import sentence
-from gemmrepro.results.runs import MODELLED, StoredRun
-from gemmrepro.runner.jobs import Implementation, Point, Series
-from gemmrepro.runner.privacy import public_reason
-from gemmrepro.runner.records import PointRecord, Result, Run
+from gemmrepro.pipeline.cases.case import Case
+from gemmrepro.pipeline.results.runs import MODELLED, StoredRun
+from gemmrepro.pipeline.runner.jobs import Implementation, Point, Series
+from gemmrepro.pipeline.runner.privacy import public_reason
+from gemmrepro.pipeline.runner.records import PointRecord, Result, Run
 
 _ELEMENTS = {"got", "exact", "value"}  # the fields of a reason that hold a value of a tensor
 _LEFT_OUT = "What the judge said of single values is left out, since the tensors are private."

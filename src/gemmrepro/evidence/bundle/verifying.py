@@ -6,8 +6,6 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gemmrepro.analysis.environments import grouped
-from gemmrepro.analysis.points import points_named
 from gemmrepro.evidence.archive import BUNDLE, MAX_UNPACKED, Damaged
 from gemmrepro.evidence.bundle import manifest, reply
 from gemmrepro.evidence.bundle.contents import BundleContents
@@ -15,8 +13,10 @@ from gemmrepro.evidence.bundle.manifest import INPUTS, REPLY, TABLES, Manifest
 from gemmrepro.evidence.bundle.opening import opened, read_json
 from gemmrepro.evidence.bundle.rejudging import Rejudging
 from gemmrepro.judge.passing import decide
+from gemmrepro.pipeline.results.schema import COMPARISONS, RESULTS, Row, read_table
+from gemmrepro.report.analysis.environments import grouped
+from gemmrepro.report.analysis.points import points_named
 from gemmrepro.report.wording import paragraphs, say
-from gemmrepro.results.schema import COMPARISONS, RESULTS, Row, read_table
 
 # Columns that a release words for itself, from what the case and the runs hold.
 _WORDED = {"note", "reason", "log", "cause", "settings"}

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from gemmrepro.results.runs import run_path
-from gemmrepro.results.validity import is_current
-from gemmrepro.runner.jobs import JobList
-from gemmrepro.runner.records import Run
+from gemmrepro.pipeline.results.runs import run_path
+from gemmrepro.pipeline.results.validity import is_current
+from gemmrepro.pipeline.runner.jobs import JobList
+from gemmrepro.pipeline.runner.records import Run
 
 IMPORTED = "imported"  # in `results`: a second copy of each run, which the workflow never writes
 

@@ -6,9 +6,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gemmrepro import atomic
-from gemmrepro.analysis.rows import rows_of
-from gemmrepro.analysis.verdicts import kept_outputs
-from gemmrepro.cases.case import Case, case_name, load_case
 from gemmrepro.errors import InputError
 from gemmrepro.evidence.archive import members, sha256
 from gemmrepro.evidence.bundle.contents import BundleContents
@@ -16,13 +13,16 @@ from gemmrepro.evidence.bundle.portable import code_of, write_case
 from gemmrepro.evidence.bundle.sharing import with_digests_of
 from gemmrepro.evidence.foreign import read_runs, stored_outputs, tabulating
 from gemmrepro.evidence.offline.imported import IMPORTED
-from gemmrepro.results.runs import MODELLED, StoredRun, find_runs, run_path
-from gemmrepro.results.schema import COMPARISONS, RESULTS, table
-from gemmrepro.results.validity import is_current
-from gemmrepro.runner.inputs import Inputs
-from gemmrepro.runner.records import Run
-from gemmrepro.runner.store import Store
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.cases.case import Case, case_name, load_case
+from gemmrepro.pipeline.results.runs import MODELLED, StoredRun, find_runs, run_path
+from gemmrepro.pipeline.results.schema import COMPARISONS, RESULTS, table
+from gemmrepro.pipeline.results.validity import is_current
+from gemmrepro.pipeline.runner.inputs import Inputs
+from gemmrepro.pipeline.runner.records import Run
+from gemmrepro.pipeline.runner.store import Store
+from gemmrepro.pipeline.toolkits.project import Project
+from gemmrepro.report.analysis.rows import rows_of
+from gemmrepro.report.analysis.verdicts import kept_outputs
 
 
 @dataclass

@@ -13,25 +13,27 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from gemmrepro import atomic
-from gemmrepro.cases.case import Case
 from gemmrepro.evidence.archive import VERSION, members
-from gemmrepro.runner.cache import cache_folder
-from gemmrepro.runner.host import find_cutlass
-from gemmrepro.runner.jobs import JobList
-from gemmrepro.runner.launch import Unavailable
-from gemmrepro.runner.machine import Machine
-from gemmrepro.runner.program import Program
-from gemmrepro.toolkits import folders
-from gemmrepro.toolkits.config import HOST
-from gemmrepro.toolkits.launcher import prepare
-from gemmrepro.toolkits.project import Project
+from gemmrepro.pipeline.cases.case import Case
+from gemmrepro.pipeline.runner.cache import cache_folder
+from gemmrepro.pipeline.runner.host import find_cutlass
+from gemmrepro.pipeline.runner.jobs import JobList
+from gemmrepro.pipeline.runner.launch import Unavailable
+from gemmrepro.pipeline.runner.machine import Machine
+from gemmrepro.pipeline.runner.program import Program
+from gemmrepro.pipeline.toolkits import folders
+from gemmrepro.pipeline.toolkits.config import HOST
+from gemmrepro.pipeline.toolkits.launcher import prepare
+from gemmrepro.pipeline.toolkits.project import Project
 
 Files = dict[str, Path]  # member: source
 
 _PACKAGE = Path(__file__).parents[2]
-_MODULES = ["*.py", "operation/**/*.py", "judge/**/*.py", "runner/*.py", "results/*.py"]
-_MODULES += ["simulation/**/*.py", "simulation/native/*.[ch]", "simulation/native/*.so"]
-_MODULES += ["analysis/*.py", "evidence/__init__.py", "evidence/archive.py", "evidence/offline/*.py"]
+# What runs beside the GPU.
+_MODULES = ["*.py", "core/*.py", "judge/*.py", "products/**/*.py", "products/simulation/native/*.[ch]"]
+_MODULES += ["products/simulation/native/*.so", "pipeline/__init__.py", "pipeline/runner/*.py", "pipeline/results/*.py"]
+_MODULES += ["report/__init__.py", "report/analysis/*.py"]
+_MODULES += ["evidence/__init__.py", "evidence/archive.py", "evidence/offline/*.py"]
 _NO_PYTHON = Unavailable(
     "not-run", "a pack carries no locked torch or Python; the toolkit `host` runs the machine's own"
 )

@@ -8,22 +8,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from gemmrepro.analysis.compact import copy_outputs
-from gemmrepro.analysis.verdicts import Kept, judge_kept, kept_outputs
 from gemmrepro.errors import InputError
 from gemmrepro.evidence import archive
 from gemmrepro.judge.judgement import Judgement
+from gemmrepro.pipeline.results.runs import CPU, MESSAGES, StoredRun, find_runs, private_path, run_path, write_run
+from gemmrepro.pipeline.runner import host
+from gemmrepro.pipeline.runner.execute import execute
+from gemmrepro.pipeline.runner.jobs import JobList
+from gemmrepro.pipeline.runner.judging import Key
+from gemmrepro.pipeline.runner.launch import NO_GPU, Launch, Unavailable, driver_folders, launch_all
+from gemmrepro.pipeline.runner.machine import Machine, examine
+from gemmrepro.pipeline.runner.program import Program
+from gemmrepro.pipeline.runner.records import Run
+from gemmrepro.pipeline.runner.store import Store
 from gemmrepro.progress import progress
-from gemmrepro.results.runs import CPU, MESSAGES, StoredRun, find_runs, private_path, run_path, write_run
-from gemmrepro.runner import host
-from gemmrepro.runner.execute import execute
-from gemmrepro.runner.jobs import JobList
-from gemmrepro.runner.judging import Key
-from gemmrepro.runner.launch import NO_GPU, Launch, Unavailable, driver_folders, launch_all
-from gemmrepro.runner.machine import Machine, examine
-from gemmrepro.runner.program import Program
-from gemmrepro.runner.records import Run
-from gemmrepro.runner.store import Store
+from gemmrepro.report.analysis.compact import copy_outputs
+from gemmrepro.report.analysis.verdicts import Kept, judge_kept, kept_outputs
 
 _MEMBER_BYTES = 1000  # a member's two headers and its checksum, with room for a plan or a small output
 

@@ -4,14 +4,14 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from gemmrepro.analysis.environments import LIBRARY_NAMES
-from gemmrepro.backends import BACKENDS as ALL_BACKENDS
-from gemmrepro.backends import Backend
-from gemmrepro.backends.cuda_source import CudaBackend, CudaCall, Target, has_own_field, in_one_text
 from gemmrepro.evidence.reproducer.cuda_exact import ACTIVATIONS, exact_element
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
-from gemmrepro.operation.operands import shaped_like
-from gemmrepro.operation.problem import Problem
+from gemmrepro.pipeline.backends import BACKENDS as ALL_BACKENDS
+from gemmrepro.pipeline.backends import Backend
+from gemmrepro.pipeline.backends.cuda_source import CudaBackend, CudaCall, Target, has_own_field, in_one_text
+from gemmrepro.products.call import Problem
+from gemmrepro.products.operands import shaped_like
+from gemmrepro.report.analysis.environments import LIBRARY_NAMES
 
 BACKENDS = [name for name, kind in ALL_BACKENDS.items() if issubclass(kind, CudaBackend)]
 SUFFIX, COMMENT = ".cu", "//"

@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from gemmrepro.operation.operands import SIDES, Side, shaped_like
-from gemmrepro.operation.problem import Per, Problem
-from gemmrepro.runner.inputs import is_drawn_transposed
+from gemmrepro.pipeline.runner.inputs import is_drawn_transposed
+from gemmrepro.products.call import Per, Problem
+from gemmrepro.products.operands import SIDES, Side, shaped_like
 
-# Of `x`, as operation/activations.py defines them.
+# Of `x`, as products/activations.py defines them.
 ACTIVATIONS = {
     "relu": "(x <= 0 ? 0 : x)",
     "gelu": "x / 2 * std::erfc(-x / std::sqrt(2.0))",

@@ -2,11 +2,11 @@
 
 import textwrap
 
-from gemmrepro.analysis.environments import NOT_PACKAGES
-from gemmrepro.analysis.result import ResultRow
-from gemmrepro.backends import Backend
-from gemmrepro.cases.case import Case
 from gemmrepro.evidence.reproducer.trial import Limit, Trial
+from gemmrepro.pipeline.backends import Backend
+from gemmrepro.pipeline.cases.case import Case
+from gemmrepro.report.analysis.environments import NOT_PACKAGES
+from gemmrepro.report.analysis.result import ResultRow
 from gemmrepro.report.reproduction import Reproducer
 from gemmrepro.report.wording import say
 

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from gemmrepro.operation.formats import FORMATS
-from gemmrepro.operation.generators import Recipe
-from gemmrepro.operation.operands import shaped_like
-from gemmrepro.operation.problem import Problem, Storage
-from gemmrepro.runner.inputs import is_drawn_transposed
-from gemmrepro.runner.jobs import Point, Series
+from gemmrepro.core.call import Storage
+from gemmrepro.core.formats import FORMATS
+from gemmrepro.core.generators import Recipe
+from gemmrepro.pipeline.runner.inputs import is_drawn_transposed
+from gemmrepro.pipeline.runner.jobs import Point, Series
+from gemmrepro.products.call import Problem
+from gemmrepro.products.operands import shaped_like
 
 
 @dataclass(frozen=True)

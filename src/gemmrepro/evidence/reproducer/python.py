@@ -5,16 +5,15 @@ import json
 import re
 from typing import Any
 
-from gemmrepro.backends import Backend
-from gemmrepro.backends.array_types import array_types
-from gemmrepro.backends.python import Python
-from gemmrepro.backends.torch import CALLS_SOURCE, Torch
+from gemmrepro.core.formats import FORMATS, TABLE, limits
 from gemmrepro.evidence.reproducer.excerpt import excerpt
 from gemmrepro.evidence.reproducer.python_exact import exact_lines
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
-from gemmrepro.operation.floats import limits
-from gemmrepro.operation.formats import FORMATS, TABLE
-from gemmrepro.operation.problem import Problem
+from gemmrepro.pipeline.backends import Backend
+from gemmrepro.pipeline.backends.array_types import array_types
+from gemmrepro.pipeline.backends.python import Python
+from gemmrepro.pipeline.backends.torch import CALLS_SOURCE, Torch
+from gemmrepro.products.call import Problem
 
 BACKENDS = ("torch", "python")
 SUFFIX, COMMENT = ".py", "#"

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
+from gemmrepro.core.formats import FORMATS
 from gemmrepro.evidence.reproducer.excerpt import excerpt
-from gemmrepro.operation import activations
-from gemmrepro.operation.formats import FORMATS
-from gemmrepro.operation.operands import OPERANDS, SIDES, Side
-from gemmrepro.operation.problem import Problem
-from gemmrepro.runner.inputs import is_drawn_transposed
+from gemmrepro.pipeline.runner.inputs import is_drawn_transposed
+from gemmrepro.products import activations
+from gemmrepro.products.call import Problem
+from gemmrepro.products.operands import OPERANDS, SIDES, Side
 
 # By the size that groups cut: where a group's sums lie, and the parts of its two factors.
 _CUTS = {

@@ -9,15 +9,15 @@ from typing import Any
 
 import jinja2
 
-from gemmrepro.analysis.case_results import CaseResults
-from gemmrepro.analysis.findings import Findings, findings
-from gemmrepro.analysis.result import ResultRow
-from gemmrepro.cases.case import Case
 from gemmrepro.evidence.reproducer import cuda, python
 from gemmrepro.evidence.reproducer.first_lines import first_lines
 from gemmrepro.evidence.reproducer.operands import operands, placed
 from gemmrepro.evidence.reproducer.trial import CannotReproduce, Trial, trials
-from gemmrepro.operation.problem import Problem
+from gemmrepro.pipeline.cases.case import Case
+from gemmrepro.products.call import Problem
+from gemmrepro.report.analysis.case_results import CaseResults
+from gemmrepro.report.analysis.result import ResultRow
+from gemmrepro.report.findings import Findings, findings
 from gemmrepro.report.reproduction import Reproducer, Shown
 
 _CHECKED_TERMS = 1 << 31  # of the exact product, which one CPU core adds in a few seconds

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from gemmrepro.analysis.case_results import CaseResults, subjects_of
-from gemmrepro.analysis.checks import Subjects
-from gemmrepro.analysis.environments import LoadedLibrary
-from gemmrepro.analysis.result import ResultRow
 from gemmrepro.judge.judgement import Element, Tolerance
-from gemmrepro.runner.jobs import Implementation, Point, Series
+from gemmrepro.pipeline.runner.jobs import Implementation, Point, Series
+from gemmrepro.report.analysis.case_results import CaseResults, subjects_of
+from gemmrepro.report.analysis.checks import Subjects
+from gemmrepro.report.analysis.environments import LoadedLibrary
+from gemmrepro.report.analysis.result import ResultRow
 
 _MOST_TRIED = 200
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from gemmrepro.core.formats import FORMATS
 from gemmrepro.hunting.in_process import torch_dtype
 from gemmrepro.hunting.product.problems import format_of, problem_of
 from gemmrepro.hunting.space import SearchPoint, Space
-from gemmrepro.operation.formats import FORMATS
 
 
 def call_kernel(kernel: Callable[..., Any], space: Space, point: SearchPoint, tensors: dict[str, torch.Tensor]) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from gemmrepro.core.formats import canonical
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.layouts import GAPS, HUGE, LAYOUTS
 from gemmrepro.hunting.product.problems import LAID_OUT, SHAPE_AXES
@@ -17,9 +18,8 @@ from gemmrepro.hunting.space import (
     read_values,
     whole_number,
 )
-from gemmrepro.operation.activations import activation_named
-from gemmrepro.operation.formats import canonical
-from gemmrepro.operation.operands import OPERAND_NAMES, SIDES, companions
+from gemmrepro.products.activations import activation_named
+from gemmrepro.products.operands import OPERAND_NAMES, SIDES, companions
 
 _MOST_EXTRA = 4096  # groups, or elements of padding, offset or alignment
 _USUAL_GAPS = (0, 1, 2, 3, 4, 8, 16, 32, 64)  # the default paddings and offsets, times `multiple_of`

@@ -9,21 +9,22 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from gemmrepro.core.formats import FORMATS, Array, is_integer
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.layouts import GAPS, Placement
 from gemmrepro.hunting.operation import HuntedOperation
 from gemmrepro.hunting.oracle import Assessment
-from gemmrepro.hunting.product import inputs, oracle, quantities, shapes
+from gemmrepro.hunting.product import oracle, quantities, shapes
 from gemmrepro.hunting.product.keywords import read_space
 from gemmrepro.hunting.product.problems import LAID_OUT, SHAPE_AXES, format_of, placement_of, problem_of
 from gemmrepro.hunting.quantities import Quantity
 from gemmrepro.hunting.space import SearchPoint, whole_number
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.judge.product_operation import PRODUCT
-from gemmrepro.operation.formats import FORMATS, Array, is_integer
-from gemmrepro.operation.operands import SIDES, spell_shape
-from gemmrepro.operation.problem import Problem
-from gemmrepro.simulation.steps import ONLY_IF_ALLOWED
+from gemmrepro.judge.steps import ONLY_IF_ALLOWED
+from gemmrepro.products import inputs
+from gemmrepro.products.call import Problem
+from gemmrepro.products.operands import SIDES, spell_shape
+from gemmrepro.products.operation import PRODUCT
 
 _DEFAULT_MEMORY = 9 * 2**30
 _MOST_ELEMENTS = 2**28  # of a, b and the output together

@@ -2,16 +2,15 @@
 
 import numpy as np
 
+from gemmrepro.core.formats import Array, is_integer, limits, name_of, round_to, widen
 from gemmrepro.hunting.oracle import Allow, Assessment, assess_once
-from gemmrepro.judge.exact import Terms, activated, exact
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.judge.product_operation import PRODUCT
 from gemmrepro.judge.thresholds import ACTIVATION_ERROR
-from gemmrepro.operation.activations import ACTIVATIONS
-from gemmrepro.operation.floats import limits, widen
-from gemmrepro.operation.formats import Array, is_integer, name_of, round_to
-from gemmrepro.operation.problem import Problem
-from gemmrepro.operation.product import Product
+from gemmrepro.products.activations import ACTIVATIONS
+from gemmrepro.products.call import Problem
+from gemmrepro.products.exact import Terms, activated, exact
+from gemmrepro.products.operation import PRODUCT
+from gemmrepro.products.product import Product
 
 # Exact inputs are there to show gross errors. So beside the error that the judge allows an activation, it may be off by
 # so many units in the last place. Ordinary data holds it to the judge's bound.

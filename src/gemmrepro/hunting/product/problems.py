@@ -6,15 +6,14 @@ from random import Random
 
 import numpy as np
 
+from gemmrepro.core.call import Storage
+from gemmrepro.core.formats import FORMATS, is_integer
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.layouts import GAPS, Placement, placement
-from gemmrepro.hunting.product.inputs import INTEGER_SCALE
-from gemmrepro.hunting.product.output_format import SCALES, usual_output
 from gemmrepro.hunting.space import SearchPoint
-from gemmrepro.operation.call import Storage
-from gemmrepro.operation.formats import FORMATS, is_integer
-from gemmrepro.operation.operands import SIDES, Side
-from gemmrepro.operation.problem import Problem
+from gemmrepro.products.call import SCALES, Problem, usual_output
+from gemmrepro.products.inputs import INTEGER_SCALE
+from gemmrepro.products.operands import SIDES, Side
 
 SHAPE_AXES = ("m", "n", "k")
 LAID_OUT = ("a", "b", "c", "bias", "out", "scale_a", "scale_b")  # the tensors whose place in memory can be chosen

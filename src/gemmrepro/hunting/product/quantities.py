@@ -8,8 +8,8 @@ from typing import Any
 from gemmrepro.hunting.product.problems import LAID_OUT, SHAPE_AXES, placement_of
 from gemmrepro.hunting.quantities import Quantity, memory_quantities, switch
 from gemmrepro.hunting.space import SearchPoint, Space
-from gemmrepro.operation.operands import OPERAND_NAMES, SIDES
-from gemmrepro.operation.problem import Problem
+from gemmrepro.products.call import Problem
+from gemmrepro.products.operands import OPERAND_NAMES, SIDES
 
 _TILES = (16, 32, 64, 128)
 _PAIRS = (("m", "n"), ("m", "k"), ("k", "n"))

@@ -8,7 +8,7 @@ from gemmrepro.hunting.layouts import round_up
 from gemmrepro.hunting.operation import HuntedOperation
 from gemmrepro.hunting.product.problems import SHAPE_AXES
 from gemmrepro.hunting.space import SearchPoint, Space
-from gemmrepro.operation.operands import SIDES
+from gemmrepro.products.operands import SIDES
 
 # The upper ends of m, n and k, and how often each kind of shape is drawn. coverage.py reaches beyond them.
 _KINDS = {

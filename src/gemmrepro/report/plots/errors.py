@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from markupsafe import Markup
 
-from gemmrepro.analysis.error_map import ErrorMap
-from gemmrepro.analysis.result import ResultRow
+from gemmrepro.report.analysis.error_map import ErrorMap
+from gemmrepro.report.analysis.result import ResultRow
 from gemmrepro.report.plots import svg
 from gemmrepro.report.plots.scales import index_ticks
 

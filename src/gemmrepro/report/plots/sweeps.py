@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
-from gemmrepro.analysis.case_results import MODELS, CaseResults, subjects_of
-from gemmrepro.analysis.checks import Subjects
-from gemmrepro.analysis.environments import Environment, grouped
+from gemmrepro.pipeline.runner.jobs import Series
+from gemmrepro.report.analysis.case_results import MODELS, CaseResults, subjects_of
+from gemmrepro.report.analysis.checks import Subjects
+from gemmrepro.report.analysis.environments import Environment, grouped
 from gemmrepro.report.plots.marks import MARKS, Mark
 from gemmrepro.report.plots.scales import Scale, log_scale, sweep_scale
 from gemmrepro.report.plots.sweep_plot import SweepAxes
-from gemmrepro.runner.jobs import Series
 
 _MOST_PANELS = 4  # of differences, and again of errors
 _MOST_SOLID_MARKS = 20

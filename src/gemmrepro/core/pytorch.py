@@ -1,0 +1,118 @@
+"""PyTorch's tensors and files as arrays. torch is imported only to read a file."""
+
+import pickle
+import sys
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from gemmrepro.core.bits import fp4_pairs
+from gemmrepro.core.containers import Contents
+from gemmrepro.core.formats import FORMATS, Array, canonical
+from gemmrepro.core.mapping import check_size
+from gemmrepro.errors import InputError
+
+_REFUSED = (
+    "holds something other than tensors, or was saved with pickle protocol 4 or later, and PyTorch cannot load that "
+    "safely; use torch.save({'a': a, 'b': b, 'out': out}, file)"
+)
+
+# Where tensors are judged in place. A device needs fp64 for that.
+DEVICES = ("cuda",)
+_DTYPES_IN_PLACE = {dtype.name: dtype for dtype in FORMATS.values() if dtype.kind != "c"}
+
+
+def to_array(value: Any) -> Array:
+    """A number, an array, or a torch, CuPy or JAX tensor on any device, with its format and its bits kept."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return np.asarray(value.get() if type(value).__module__.startswith("cupy") else value)
+    if value.is_meta or value.is_nested or value.is_quantized:
+        kind = "meta" if value.is_meta else "nested" if value.is_nested else "quantised"
+        raise InputError(f"is a {kind} tensor; give a plain one with the call's values, or its codes and scales")
+    tensor = value.detach().to_dense()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name == "float4_e2m1fn_x2":  # the pairs lie along the axis that is dense in memory
+        axis = -2 if tensor.dim() > 1 and tensor.stride(-1) != 1 else -1
+        return fp4_pairs(np.atleast_1d(tensor.view(torch.uint8).cpu().numpy()), axis)
+    tensor = tensor.cpu().resolve_conj().resolve_neg()
+    if name == "complex32":  # NumPy has none, and widening it would hide its rounding
+        raise InputError("is complex32, which is not supported")
+    if tensor.is_floating_point() and tensor.element_size() <= 2:
+        bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
+        return np.asarray(bits.numpy()).view(FORMATS[canonical(name)])
+    try:
+        return np.asarray(tensor.numpy())
+    except (TypeError, RuntimeError):
+        raise InputError(f"is a {type(value).__name__} of {name}, which cannot be read as an array") from None
+
+
+def in_place(value: Any) -> Array:
+    """Like `to_array`, but a CUDA tensor is not copied: it becomes a `DeviceArray`, which behaves as an array does."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor) or value.device.type not in DEVICES:
+        return to_array(value)
+    tensor = value.detach()
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    dtype = _DTYPES_IN_PLACE.get(str(tensor.dtype).removeprefix("torch."))
+    if not is_plain or dtype is None or tensor.numel() <= 1:
+        return to_array(value)
+
+    from gemmrepro.core.torch_array import (
+        HELD_AS,  # imports torch
+        DeviceArray,
+    )
+
+    if tensor.is_neg() or tensor.dtype != HELD_AS[dtype]:
+        tensor = tensor.resolve_neg().view(HELD_AS[dtype])
+    return cast(Array, DeviceArray(tensor, dtype))
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Hides its block from torch's dispatch modes. `capture` would take the reference for a product of the model."""
+    torch = sys.modules.get("torch")
+    return nullcontext() if torch is None else torch._C._DisableTorchDispatch()
+
+
+def unless_device_is_full() -> AbstractContextManager[None, bool]:
+    """Ends its block quietly if a GPU runs out of memory, so that the work can be done on the CPU."""
+    torch = sys.modules.get("torch")
+    errors = [] if torch is None else [torch.OutOfMemoryError]
+    return suppress(*errors)
+
+
+def read(path: Path) -> Contents:
+    try:
+        import torch
+    except ImportError:
+        raise InputError("reading it needs PyTorch: install gemmrepro[torch], or save it as .safetensors") from None
+    mapped = zipfile.is_zipfile(path)
+    check_size(path.stat().st_size, mapped=mapped)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of the pickle protocol, which the error explains
+            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError:
+        # An archive that is cut short is no archive, but a file from before PyTorch 1.6 shows no such sign.
+        raise InputError(_REFUSED if mapped else f"is cut short or damaged, or it {_REFUSED}") from None
+    except (OSError, AssertionError, AttributeError) as error:  # how torch meets a cut or damaged file
+        raise EOFError(str(error)) from None
+    tensors = Contents()
+    for name, value in _flatten(saved, "", (torch.Tensor, int, float, complex)):
+        try:
+            tensors[name or path.stem] = to_array(value)
+        except InputError as error:
+            tensors.unreadable[name or path.stem] = str(error)
+    return tensors
+
+
+def _flatten(value: Any, name: str, leaves: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, leaves):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flatten(item, f"{name}.{key}" if name else str(key), leaves)

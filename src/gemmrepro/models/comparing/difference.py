@@ -1,0 +1,241 @@
+"""What `gemmrepro.compare` returns, and its sentences."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from gemmrepro.errors import InputError
+from gemmrepro.judge.judgement import HEALTHY, Judgement
+from gemmrepro.models.model_run import OperatorCall
+from gemmrepro.models.products import spell_place
+
+# One side is called more accurate only if the other's mean error is this many times larger, as in `gemmrepro check`.
+_CLEARLY_LARGER = 1.05
+# The search tries hundreds of plans, and a wrong one gives a differing element's last bit about every other time.
+_ENOUGH_TO_TELL_PLANS = 8
+_SIDES = ("left", "right")
+_MOST_LINES = 8  # of any one list
+_LONGEST_KERNEL = 80
+_INPUTS = {"a": "left matrix", "b": "right matrix or weight", "group": "groups"}
+
+
+class OutputGap(NamedTuple):
+    """How far apart the outputs of one pair of products are."""
+
+    module: str
+    relative: float | None  # the difference's norm over the output's; None if only their hashes are known to differ
+
+
+@dataclass(frozen=True)
+class FirstDifference:
+    """The first product whose outputs differ. Each pair of values is the left run's and then the right run's."""
+
+    module: str
+    call: str
+    backward: bool
+    position: int  # among the pairs, from 0
+    differing_inputs: list[str]
+    left: Judgement | None  # None if a saved capture had not judged this call, or the judge cannot read it
+    right: Judgement | None
+    changes: dict[str, tuple[Any, Any]]
+    last_agreed: str | None  # the module of the last product whose outputs were equal
+    between: tuple[list[OperatorCall], list[OperatorCall]]  # what ran from there to here
+    differing_elements: int | None = None  # None if only hashes are known
+    # Python code for some settings, and whether both calls gave the same bits when they were made again under each.
+    tried: dict[str, bool] = field(default_factory=dict)
+    _write_case: Callable[[Path], Path] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def same_inputs(self) -> bool:
+        return not self.differing_inputs
+
+    @property
+    def _has_few_differences(self) -> bool:
+        return self.differing_elements is not None and self.differing_elements < _ENOUGH_TO_TELL_PLANS
+
+    @property
+    def setting(self) -> str | None:
+        return next((code for code, helped in self.tried.items() if helped), None)
+
+    @property
+    def more_accurate(self) -> Literal["left", "right"] | None:
+        if not self.same_inputs or self.left is None or self.right is None:
+            return None
+        left, right = self.left.errors, self.right.errors
+        if left.non_finite != right.non_finite:
+            return "left" if left.non_finite < right.non_finite else "right"
+        if right.mean_abs > _CLEARLY_LARGER * left.mean_abs:
+            return "left"
+        return "right" if left.mean_abs > _CLEARLY_LARGER * right.mean_abs else None
+
+    def save_case(self, folder: str | Path) -> Path:
+        """Writes the inputs, both outputs and both calls as a case, and returns its path."""
+        if not self.same_inputs:
+            raise InputError("a case has one set of inputs, and these two products had different ones")
+        if self._write_case is None:
+            raise InputError("a case needs tensors, which a capture does not keep; give `compare` two functions")
+        return self._write_case(Path(folder))
+
+
+@dataclass(frozen=True)
+class Difference:
+    first: FirstDifference | None  # None if every pair of products agrees
+    growth: list[OutputGap]  # for every pair, in the left run's order
+    unpaired: tuple[list[OperatorCall], list[OperatorCall]]  # each run's products that have no partner
+    not_seen: tuple[dict[str, int], dict[str, int]]  # each run's calls that may hide a product, by reason
+    same_results: bool | None  # of the tensors that the functions returned; None if those cannot be lined up
+    machines: tuple[dict[str, str], dict[str, str]]  # of saved captures
+
+    def __str__(self) -> str:
+        return _describe(self)
+
+
+def _describe(difference: Difference) -> str:
+    first = difference.first
+    if first is None:
+        lines = [_agreement(difference)]
+    else:
+        place = spell_place(first.module, first.backward)
+        lines = [f"The runs first differ in {place} ({first.call}), product {first.position + 1}"]
+        lines[0] += f" of the {len(difference.growth)} that both have."
+        lines += _inside(first) if first.same_inputs else _outside(first)
+        lines += _changes(first.changes | _machine_changes(difference))
+        if first.setting:
+            lines += ["The two calls give the same bits with:", *(f"  {line}" for line in first.setting.splitlines())]
+        elif first.tried:
+            lines.append(f"No setting that was tried ({len(first.tried)} in all) gives the two calls the same bits.")
+        lines += _growth(difference.growth[first.position :])
+    return "\n".join([*lines, *_gaps_in_coverage(difference)])
+
+
+def _agreement(difference: Difference) -> str:
+    count = len(difference.growth)
+    few = {0: "No product could be compared.", 1: "The one product that both runs have agrees."}
+    sentence = few.get(count, f"All {count} products that both runs have agree.")
+    if difference.same_results is None:
+        return sentence
+    if difference.same_results:
+        return f"{sentence} The results are equal."
+    return f"{sentence} The results differ, so the runs part outside these products."
+
+
+def _inside(first: FirstDifference) -> list[str]:
+    lines = [f"Its inputs were equal. {_blame(first)}"]
+    plans = first.changes.get("plan", (None, None))
+    for side, judgement, plan in zip(_SIDES, (first.left, first.right), plans, strict=True):
+        if judgement:
+            lines.append(f"  {side}: {judgement.verdict}, mean error {judgement.errors.mean_abs:.3g}")
+            replay = judgement.replay
+            if replay and replay.plan == plan and judgement.verdict == "rounding":  # it changed, and has no rival
+                lines.append(f"    {replay.description}")
+            else:
+                lines.append(f"    {judgement.cause}")
+    if "plan" in first.changes and first._has_few_differences:
+        lines.append(
+            f"Too few elements differ ({first.differing_elements}) to be sure of these plans; others may fit too."
+        )
+    return lines
+
+
+def _blame(first: FirstDifference) -> str:
+    if first.left is None or first.right is None:
+        return "It was not judged in both runs."
+    verdicts = dict(zip(_SIDES, (first.left.verdict, first.right.verdict), strict=True))
+    wrong = [side for side in _SIDES if verdicts[side] == "defect"]
+    if wrong:
+        return "Both sides are wrong." if len(wrong) == 2 else f"The {wrong[0]} side is wrong."
+    if doubtful := [side for side in _SIDES if verdicts[side] not in HEALTHY]:
+        return f"The evidence cannot tell whether the {' or the '.join(doubtful)} side is wrong."
+    if first.more_accurate:
+        return f"Neither side is wrong, and the {first.more_accurate} one is the more accurate."
+    return "Neither side is wrong, and they are about as accurate."
+
+
+def _outside(first: FirstDifference) -> list[str]:
+    inputs = ", ".join(_INPUTS.get(role, role) for role in first.differing_inputs)
+    lines = [f"Its inputs already differed ({inputs}), so the runs part outside any product that was compared."]
+    for side, judgement in zip(_SIDES, (first.left, first.right), strict=True):
+        if judgement and judgement.verdict not in HEALTHY:
+            lines.append(f"On its own inputs, the {side} side is also {judgement.verdict}. {judgement.cause}")
+    if first.last_agreed is None:
+        lines.append("No earlier product agreed, so check that both runs get the same samples and weights.")
+    else:
+        lines.append(f"The last product that agreed is in {spell_place(first.last_agreed)}.")
+    when = "Before it" if first.last_agreed is None else "Since then"
+    left, right = map(_operators, first.between)
+    if left == right:
+        return [*lines, f"{when}, both had these operators:", *left] if left else lines
+    for side, ran in zip(_SIDES, (left, right), strict=True):
+        lines += [f"{when}, the {side} run had these operators:", *(ran or ["  none that could be seen"])]
+    return lines
+
+
+def _operators(ran: Sequence[OperatorCall]) -> list[str]:
+    """A line for each module in turn, with each of its operators once."""
+    lines = [
+        f"  {spell_place(module)}: {', '.join(dict.fromkeys(x.operator for x in group))}"
+        for module, group in groupby(ran, key=lambda x: x.module)
+    ]
+    if len(lines) > _MOST_LINES:
+        return [f"  ... and {len(lines) - _MOST_LINES} earlier lines", *lines[-_MOST_LINES:]]
+    return lines
+
+
+def _machine_changes(difference: Difference) -> dict[str, tuple[Any, Any]]:
+    left, right = difference.machines
+    return {name: (left.get(name), right.get(name)) for name in left | right if left.get(name) != right.get(name)}
+
+
+def _changes(changes: dict[str, tuple[Any, Any]]) -> list[str]:
+    lines = [f"  {name}: {_value(name, left)} -> {_value(name, right)}" for name, (left, right) in changes.items()]
+    return ["What changed from left to right:", *lines] if lines else []
+
+
+def _value(name: str, value: Any) -> str:
+    if name == "shape":
+        return " x ".join(map(str, value))
+    if name == "kernels":
+        return spell_kernels(value)
+    if isinstance(value, list):
+        return ", ".join(value) or "none"
+    return "not given" if value is None else str(value)
+
+
+def spell_kernels(kernels: Sequence[str]) -> str:
+    """Without the template arguments and parameters, which run to hundreds of characters."""
+    return " + ".join(name.removeprefix("void ").partition("(")[0][:_LONGEST_KERNEL] for name in kernels)
+
+
+def _growth(gaps: Sequence[OutputGap]) -> list[str]:
+    if any(gap.relative is None for gap in gaps):
+        return [f"From there on, {sum(gap.relative != 0 for gap in gaps)} of {len(gaps)} products differ."]
+    layers = [(layer, max(x.relative or 0 for x in group)) for layer, group in groupby(gaps[1:], key=_layer)]
+    if len(layers) > _MOST_LINES:
+        layers = [layers[i * (len(layers) - 1) // (_MOST_LINES - 1)] for i in range(_MOST_LINES)]
+    rows = [(gaps[0].module, gaps[0].relative), *layers]
+    lines = [f"  {relative:9.2e}  {spell_place(layer)}" for layer, relative in rows]
+    return ["The difference relative to the output, there and at its largest in later layers:", *lines]
+
+
+def _layer(gap: OutputGap) -> str:
+    """A module's name up to its first number, such as `model.layers.3`."""
+    parts = gap.module.split(".")
+    end = next((i + 1 for i, part in enumerate(parts) if part.isdigit()), len(parts))
+    return ".".join(parts[:end])
+
+
+def _gaps_in_coverage(difference: Difference) -> list[str]:
+    lines = []
+    for side, unpaired in zip(_SIDES, difference.unpaired, strict=True):
+        if unpaired:
+            counts = Counter(x.operator for x in unpaired)
+            calls = ", ".join(f"{count} {name}" for name, count in counts.items())
+            start = spell_place(unpaired[0].module)
+            lines.append(f"Not compared: products that only the {side} run has ({calls}), the first in {start}")
+    left, right = difference.not_seen
+    for reason in left | right:
+        lines.append(f"Not compared: {reason} (calls: {left.get(reason, 0)} left, {right.get(reason, 0)} right)")
+    return lines

@@ -1,0 +1,72 @@
+"""A product as it was seen in PyTorch's dispatcher, before any of its tensors is read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from gemmrepro.models.operators import Arguments
+
+
+class ModulePlace(NamedTuple):
+    """Where in a model something ran."""
+
+    module: str = ""  # its name in the outermost module that was called; empty outside any
+    path: str = ""  # that name without wrappers such as torch.compile's, and empty for the outermost module itself
+    backward: bool = False
+
+
+@dataclass(frozen=True)
+class SeenProduct:
+    """The tensors are the model's own, so they hold these values only until it goes on.
+
+    Making a `Call` of one may unpack or copy them, so products.py does that only for those that it judges.
+    """
+
+    place: ModulePlace
+    name: str  # the operator, or the class of a linear module
+    given: Arguments
+    out: torch.Tensor
+    settings: dict[str, Any]
+    visit: int = 0  # how often its module had been called before
+    is_module: bool = False
+    own_kernel: bool = False  # the module does not have nn.Linear's `forward`
+    declared: bool = True  # False: it is only a guess that the module computes this product
+
+
+def right_matrix(given: Arguments) -> torch.Tensor:
+    """As k x n, although a packed one has fewer than k rows."""
+    matrix: torch.Tensor = given["b"] if "b" in given else given["weight"].transpose(0, -1)
+    return matrix
+
+
+def shape_of(call: SeenProduct) -> tuple[int, ...]:
+    """A vector counts as a matrix with one row or one column."""
+    a, sizes = call.given["a"], list(call.out.shape)
+    if right_matrix(call.given).dim() == 1:
+        sizes.append(1)
+    if a.dim() == 1:
+        sizes.insert(-1, 1)
+    return (*sizes, a.shape[-1])
+
+
+def is_plain(x: torch.Tensor) -> bool:
+    """Whether it simply holds its values. A subclass does, unless it takes over its own operators."""
+    if torch.nn.parameter.is_lazy(x) or torch._C._functorch.is_functorch_wrapped_tensor(x):
+        return False
+    has_own_operators = torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+    return not (has_own_operators or x.is_meta or x.is_nested or x.is_quantized)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own tensor arithmetic, which no mode should see or change, and which needs no gradient."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield

@@ -1,1 +1,0 @@
-"""What is computed: number formats, operands, and the files and layouts that hold them."""

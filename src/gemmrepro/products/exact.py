@@ -1,0 +1,128 @@
+"""The exact product of the stored inputs."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+from itertools import chain, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmrepro.core.formats import Array, finite_part
+from gemmrepro.products.activations import ACTIVATIONS
+from gemmrepro.products.complex import as_real, is_complex
+from gemmrepro.products.groups import output_shape, split_groups
+from gemmrepro.products.operands import SIDES, Operands
+from gemmrepro.products.product import Product
+
+# The running sum is looked at this many times along K.
+STRETCHES = 8
+
+
+class Terms(NamedTuple):
+    """A piece in fp64, as `gain * (a @ b) + c + bias`. With an activation, that is what goes into it.
+
+    A scale goes into the gain where it can, which keeps the factors' few bits and so their products exact.
+    """
+
+    a: Array
+    b: Array
+    gain: Array
+    c: Array
+    bias: Array
+
+    @classmethod
+    def of(cls, piece: Product) -> "Terms":
+        factors, gain = [], piece.value("alpha")
+        for side in SIDES:
+            if piece.varies_along_k(f"scale_{side}") or f"shift_{side}" in piece.tensors:
+                factors.append(piece.dequantised(side))
+            else:
+                factors.append(piece.centred(side))
+                gain = gain * piece.value(f"scale_{side}")
+        beta = piece.value("beta")
+        c = np.where(beta == 0, 0.0, beta * piece.value("c"))  # as in BLAS, a zero beta hides whatever is in c
+        last = 1 if piece.activation else piece.value("scale_out")
+        return cls(factors[0], factors[1], last * gain, last * c, last * piece.value("bias"))
+
+    def finish(self, sums: Array) -> Array:
+        if np.any(self.gain != 1):
+            sums = sums * self.gain
+        addend = self.c + self.bias
+        return sums + addend if addend.any() else sums
+
+
+def activated(piece: Product, finished: Array) -> Array:
+    """From the result of `Terms.finish` to the output's value."""
+    if not piece.activation:
+        return finished
+    result: Array = piece.value("scale_out") * ACTIVATIONS[piece.activation](finished)
+    return result
+
+
+def quick_exact(piece: Product) -> Array:
+    """Far more accurate than any kernel, but without the care that `exact_piece` takes where terms cancel."""
+    terms = Terms.of(piece)
+    return activated(piece, terms.finish(sum_products(terms.a, terms.b, piece.accumulator)))
+
+
+def exact_piece(piece: Product) -> Array:
+    with np.errstate(all="ignore"):
+        terms = Terms.of(piece)
+        sums = sum_products(terms.a, terms.b, piece.accumulator)
+        doubt = piece.k * 2.0**-53 * sum_magnitudes(terms.a, terms.b)
+        if piece.accumulator == "fp32":  # then each product is exact in fp64, and fsum adds them exactly
+            a, b = (np.broadcast_to(x, (len(sums), *x.shape[1:])) for x in (terms.a, terms.b))
+            for batch, row, column in np.argwhere(doubt > 2.0**-30 * np.abs(sums)):
+                products = (x[0] * y[:, 0] for x, y in stretches(a[batch, row, None], b[batch, :, column, None]))
+                sums[batch, row, column] = math.fsum(chain.from_iterable(products))
+        return activated(piece, terms.finish(sums))
+
+
+def exact(operands: Operands, of_piece: Callable[[Product], Array] = exact_piece) -> Array:
+    """In fp64, good to far below an fp32 ulp even where terms cancel. Meant for small products.
+
+    Elements that are in no group are zero.
+    """
+    if operands.group_ends is not None:
+        result = np.zeros(output_shape(operands), np.complex128 if is_complex(operands) else np.float64)
+        for group in split_groups(operands):
+            result[group.place] = exact(group.operands, of_piece)
+        return result
+    if is_complex(operands):
+        return np.ascontiguousarray(exact(as_real(operands), of_piece)).view(np.complex128)
+    product = Product.of(operands)
+    return of_piece(product.whole()).reshape(product.out_shape)
+
+
+def stretches(a: Array, b: Array) -> list[tuple[Array, Array]]:
+    """The factors, cut along K. What is made of one stretch at a time takes little memory."""
+    edges = sorted({a.shape[-1] * place // STRETCHES for place in range(STRETCHES + 1)})
+    return [(a[..., start:end], b[..., start:end, :]) for start, end in pairwise(edges)] or [(a, b)]
+
+
+def sum_magnitudes(a: Array, b: Array) -> Array:
+    """`|a| @ |b|`"""
+    return reduce(operator.iadd, (np.abs(rows) @ np.abs(columns) for rows, columns in stretches(a, b)))
+
+
+def sum_products(a: Array, b: Array, accumulator: str) -> Array:
+    """`a @ b` with an error far below that of the given accumulator.
+
+    fp64 itself does for fp32. For fp64, the leading bits of each row and column are split off, so few that their
+    product is exact in any order; the rest is a millionth of the whole (Ozaki, Ogita, Oishi and Rump, 2012).
+    """
+    plain: Array = a @ b
+    if accumulator == "fp32":
+        return plain
+    bits = (52 - a.shape[-1].bit_length()) // 2
+    a, b = finite_part(a), finite_part(b)
+    high_a, high_b = _leading_bits(a, bits, -1), _leading_bits(b, bits, -2)
+    return np.where(np.isfinite(plain), high_a @ high_b + (high_a @ (b - high_b) + (a - high_a) @ b), plain)
+
+
+def _leading_bits(values: Array, bits: int, axis: int) -> Array:
+    _, exponent = np.frexp(np.abs(values).max(axis, keepdims=True, initial=0))
+    leading: Array = np.ldexp(np.trunc(np.ldexp(values, bits - exponent)), exponent - bits)
+    return leading

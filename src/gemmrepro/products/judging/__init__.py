@@ -1,0 +1,1 @@
+"""The verdict on a product's output. Start at verdict.py."""

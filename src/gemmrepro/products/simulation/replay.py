@@ -1,0 +1,126 @@
+"""Compute a product as a plan would, bit for bit."""
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+
+import numpy as np
+
+from gemmrepro.core.formats import FORMATS, Array, bits_differ
+from gemmrepro.errors import InputError
+from gemmrepro.machine import cores
+from gemmrepro.products.complex import is_complex
+from gemmrepro.products.groups import output_shape, split_groups
+from gemmrepro.products.operands import OPERANDS, Operands
+from gemmrepro.products.product import Product, Region, piece_on_host
+from gemmrepro.products.simulation import epilogue, kernel
+from gemmrepro.products.simulation.feeding import feed
+from gemmrepro.products.simulation.objections import is_all_integer
+from gemmrepro.products.simulation.objections import objection as objection
+from gemmrepro.products.simulation.plan import Plan, parse
+
+# Each thread holds one tile, so this also bounds the memory.
+THREADS = min(cores(), 8)
+TILE_OUTPUTS = 2**17
+_NET = 16
+
+
+def replay(operands: Operands, plan: str | Plan) -> Array:
+    """One plan serves all groups. Elements that are in no group are zero."""
+    plan = parse(plan) if isinstance(plan, str) else plan
+    if is_complex(operands):
+        raise InputError("a complex product cannot be replayed: no plan says in which order its parts are added")
+    if operands.group_ends is not None:
+        groups = split_groups(operands)
+        out = np.zeros(output_shape(operands), FORMATS[plan.out])
+        for group in groups:
+            out[group.place] = replay(group.operands, plan)
+        return out
+
+    product = Product.of(operands)
+    if reason := objection(plan, product):
+        raise InputError(f"plan '{plan}' cannot run on these tensors: {reason}")
+    out = np.empty(product.shape, FORMATS[plan.out])
+    for region, values in replay_tiles(product, plan):
+        out[region] = values
+    return out.reshape(product.out_shape)
+
+
+def replay_tiles(product: Product, plan: Plan) -> Iterator[tuple[Region, Array]]:
+    tiles = product.tiles(TILE_OUTPUTS)
+    first = list(islice(tiles, 2))
+    if len(first) == 1:  # then the threads share the one tile's sums, which takes them no memory
+        yield first[0], replay_piece(product.take(first[0]), plan, threads=cores())
+        return
+    tiles = chain(first, tiles)
+    with ThreadPoolExecutor(THREADS) as pool:
+        while regions := list(islice(tiles, THREADS)):
+            results = pool.map(lambda region: replay_piece(product.take(region), plan), regions)
+            yield from zip(regions, results, strict=True)
+
+
+def first_miss(product: Product, plan: Plan, most_terms: int) -> tuple[Product, Array] | None:
+    """A piece of the output that the plan does not give, and the elements that it gets wrong there.
+
+    A product of more than `most_terms` is replayed on a net of elements that meets every row, column and tile.
+    """
+    is_small = math.prod(product.shape) * product.k <= most_terms
+    parts = [product] if is_small else map(product.take, _net(product))
+    for part in map(piece_on_host, parts):  # the threads that replay it do not share the caller's CUDA stream
+        for region, values in replay_tiles(part, plan):
+            piece = part.take(region)
+            wrong = bits_differ(values, piece.tensors["out"])
+            if wrong.any():
+                return piece, wrong
+    return None
+
+
+def _net(product: Product) -> Iterator[Region]:
+    """One element in each row of every 16 x 16 tile, in the column whose number is the row's with its bits reversed.
+
+    So any aligned block of 16 elements holds one, whatever its shape (a Hammersley set).
+    """
+    _, m, n = product.shape
+    row_step, column_step = min(m, _NET), min(n, _NET)
+    for row in range(_NET):
+        column = int(f"{row:04b}"[::-1], 2)
+        yield Region(slice(None), slice(row % row_step, m, row_step), slice(column % column_step, n, column_step))
+
+
+def replay_piece(piece: Product, plan: Plan, threads: int = 1) -> Array:
+    return epilogue.store(replay_unstored(piece, plan, threads), plan)
+
+
+def replay_unstored(piece: Product, plan: Plan, threads: int = 1) -> Array:
+    """The result just before its last rounding to the output's format."""
+    with np.errstate(all="ignore"):
+        if plan.step != "integer":
+            fed = feed(piece, plan)
+            return epilogue.unstored(plan, fed.rest, partial(kernel.multiply, plan, fed, threads=threads))
+        piece = piece_on_host(piece)
+        if is_all_integer(piece, plan):
+            return integer_product(piece)
+        codes = {name: x for name, x in piece.tensors.items() if name in ("a", "b", "zero_a", "zero_b")}
+        sums = integer_product(replace(piece, tensors=codes, activation=""))
+        return epilogue.unstored(plan, piece, lambda gain, start: kernel.fma(gain, sums.astype(start.dtype), start))
+
+
+def integer_product(piece: Product) -> Array:
+    """Of a piece whose operands are all integers, as int64. Beyond that range it wraps."""
+
+    def whole(name: str) -> Array:
+        return piece.tensors[name].astype(np.int64) if name in piece.tensors else np.array(OPERANDS[name].neutral)
+
+    if piece.tensors.keys() & {"zero_a", "zero_b", "shift_a", "shift_b"} or piece.scaled_along_k:
+        a, b = piece.dequantised("a").astype(np.int64), piece.dequantised("b").astype(np.int64)
+    else:
+        a, b = whole("a") * whole("scale_a"), whole("b") * whole("scale_b")
+    wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
+    fits_fp64 = piece.k * np.abs(wide_a).max(initial=0) * np.abs(wide_b).max(initial=0) < 2**53
+    sums = (wide_a @ wide_b).astype(np.int64) if fits_fp64 else a @ b
+    result = whole("alpha") * sums + whole("beta") * whole("c") + whole("bias")
+    scaled: Array = whole("scale_out") * (np.maximum(result, 0) if piece.activation == "relu" else result)
+    return scaled

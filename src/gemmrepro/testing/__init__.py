@@ -1,1 +1,0 @@
-"""What a test suite calls: `checking` judges tensors as users hold them, and `capturing` watches a PyTorch model."""

@@ -1,0 +1,137 @@
+"""The screen passes only what the judge passes, and gives one answer on every device."""
+
+import numpy as np
+import pytest
+from on_device import moved, on_device
+from products.judging.samples import draw, normal, operands, stored, without
+
+from gemmrepro.core.formats import FORMATS
+from gemmrepro.products.exact import exact
+from gemmrepro.products.judging.screen import judge_briefly, screen
+from gemmrepro.products.judging.survey import survey
+from gemmrepro.products.judging.verdict import judge
+from gemmrepro.products.operands import Operands
+from gemmrepro.products.simulation.replay import replay
+
+M, N, K = 40, 48, 512
+
+
+def four_bits(m=M, n=N):
+    codes = np.random.default_rng(3).integers(0, 16, (K, n), np.uint8).view(FORMATS["uint4"])
+    scales = draw((K // 128, n), "bf16", 4, low=0.5)
+    return Operands(draw((m, K), "bf16"), codes, scale_b=scales, zero_b=np.array(8, np.uint8))
+
+
+def scaled_fp8(m=M, n=N):
+    return operands(m, n, K, "e4m3", scale_a=draw((m, 1), "fp32", 3, 0.5), scale_b=draw((1, n), "fp32", 4, 0.5))
+
+
+def grouped():
+    return Operands(draw((M, K), "bf16"), draw((3, K, N), "bf16", 1), group_ends=np.array([16, 16, M]))
+
+
+def screened(product, out, allow=None):
+    on_cpu = screen(product, out, allow)
+    assert screen(moved(product), on_device(out), allow) == on_cpu
+    return on_cpu
+
+
+HEALTHY = {
+    "bf16": (normal(M, N, K, "bf16"), "hopper out=bf16", [], "within-bound"),
+    "odd k": (normal(M, N, 77, "fp16"), "ada out=fp16", [], "within-bound"),
+    "one sign": (operands(M, N, 4096, "bf16", low=0), "hopper out=bf16", [], "within-bound"),
+    "bias": (operands(M, N, K, "fp16", bias=draw(N, "fp16")), "hopper out=fp16", [], "within-bound"),
+    "groups": (grouped(), "hopper out=bf16", [], "within-bound"),
+    "fp32": (normal(M, N, K, "fp32"), "fma out=fp32", [], "window-replayed"),
+    "tf32": (normal(M, N, K, "fp32"), "hopper inputs=tf32-cut out=fp32", ["tf32"], "window-replayed"),
+    "tf32, split": (normal(M, N, K, "fp32"), "hopper inputs=tf32 split=4/64 out=fp32", ["tf32"], "window-replayed"),
+    "partials": (normal(M, N, K, "bf16"), "hopper split=4/64 partials=bf16 out=bf16", ["partials"], "window-replayed"),
+    "fp8": (scaled_fp8(), "hopper chunk=128 out=bf16", ["fp8-accumulator"], "window-replayed"),
+    "int4": (four_bits(), "hopper dequantise=bf16 out=bf16", ["dequantised"], "window-replayed"),
+}
+
+
+@pytest.mark.parametrize(("product", "plan", "steps", "code"), HEALTHY.values(), ids=HEALTHY)
+def test_usual_kernels_pass_with_the_judges_verdict(product, plan, steps, code):
+    out = replay(product, plan)
+    passed, full = screened(product, out, allow=[]), judge(product, out, allow=[])
+    assert (list(passed.steps), passed.reason.code) == (steps, code)
+    assert (passed.verdict, passed.explanations, passed.permitted) == (full.verdict, full.explanations, full.permitted)
+    brief = judge_briefly(moved(product), on_device(out))
+    assert vars(brief.errors) == pytest.approx(vars(full.errors))
+
+
+@pytest.mark.parametrize(("product", "plan"), [case[:2] for case in HEALTHY.values()], ids=HEALTHY)
+def test_one_lost_term_is_doubtful(product, plan):
+    assert screened(product, replay(without(product, 70), plan)) is None
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 0, 1.02])
+def test_one_wrong_element_in_the_last_strip_is_doubtful(monkeypatch, value):
+    monkeypatch.setattr("gemmrepro.products.judging.quiet.STRIP", (2**14, 2**14))
+    product = operands(300, 300, 32, "bf16", low=0)
+    out = replay(product, "hopper out=bf16")
+    assert screened(product, out)
+    out[-1, -1] *= value
+    assert screened(product, out) is None
+
+
+def test_an_error_of_one_is_doubtful_where_nothing_can_round():
+    a, b = (stored(np.random.default_rng(seed).integers(-40, 41, (64, 4096)), "fp16") for seed in (0, 1))
+    product = Operands(a, b.T)
+    sums = exact(product)
+    product = product.having({"a": stored(a.astype(float) / 64, "fp16")})
+    out = stored(sums / 64, "fp16")
+    assert screened(product, out)
+    smallest = np.unravel_index(np.argmin(np.abs(sums)), sums.shape)
+    out[smallest] += 1 / 256  # a quarter of one unit, which is inside the noise of sums that do round
+    assert screened(product, out) is None
+
+
+@pytest.mark.parametrize("low", [-1, 0])
+@pytest.mark.parametrize("name", ["bf16", "fp16", "e4m3"])
+@pytest.mark.parametrize("kind", ["gain", "noise"])
+def test_the_judge_passes_the_largest_error_that_the_screen_does(kind, name, low):
+    product = operands(32, 32, 4096, name, low)
+    sums = exact(product)
+    pattern = sums if kind == "gain" else np.random.default_rng(0).normal(size=sums.shape) * np.abs(sums).mean()
+    outputs = (stored(sums + 2.0**-bits * pattern, "bf16") for bits in range(12, 30))
+    out = next(out for out in outputs if screen(product, out))
+    assert judge(product, out, search=False, allow=[]).verdict == "rounding"
+
+
+def test_a_cast_of_the_inputs_is_left_to_the_judge():
+    product = normal(M, N, K, "fp32")
+    assert screened(product, replay(product, "hopper inputs=bf16 out=fp32")) is None
+
+
+LARGE = {
+    "tf32": (normal(300, 280, 64, "fp32"), "hopper inputs=tf32 out=fp32"),
+    "fp8": (scaled_fp8(300, 280), "hopper out=bf16"),
+    "int4": (four_bits(300, 280), "hopper dequantise=bf16 out=bf16"),
+    "gated": (operands(300, 560, 32, "fp16", activation="silu-mul"), "hopper accumulator=fp16 out=fp16"),
+    "gelu": (operands(300, 280, 32, "fp16", activation="gelu"), "hopper out=fp16"),
+    "only the last tile is loud": (normal(300, 280, 64, "bf16"), "hopper out=bf16"),
+    "fp8 output": (operands(300, 280, 32, "fp16"), "hopper out=e4m3"),
+}
+
+
+@pytest.mark.parametrize(("product", "plan"), LARGE.values(), ids=LARGE)
+@pytest.mark.parametrize("tile", [2**15, 2**23])
+def test_the_survey_picks_the_same_window_on_a_device(monkeypatch, tile, product, plan):
+    monkeypatch.setattr("gemmrepro.products.judging.survey._DEVICE_TILE", (tile, 2**24))
+    out = replay(product, plan)
+    out[290, 3], out[297, 270] = 30, np.nan
+    with np.errstate(all="ignore"):
+        on_cpu, elsewhere = survey(product, out), survey(moved(product), on_device(out))
+    assert [lines.tolist() for lines in elsewhere.lines] == [lines.tolist() for lines in on_cpu.lines]
+    assert np.concatenate(elsewhere.worst) == pytest.approx(np.concatenate(on_cpu.worst))
+    assert elsewhere.tally == pytest.approx(on_cpu.tally)
+
+
+def test_a_fault_under_narrow_noise_outside_the_corner_is_doubtful():
+    product, plan = LARGE["tf32"]
+    out = replay(product, plan)
+    assert screened(product, out).steps == ("tf32",)
+    out[:, 128:] = np.nextafter(out[:, 128:], np.inf)
+    assert screened(product, out) is None
