@@ -108,6 +108,7 @@ class Limits(NamedTuple):
         return 2.0**self.least
 
     def half_ulp(self, values: Array) -> Array:
+        # With only its exponent's bits, an fp64 number is the power of two at or below its size.
         binade = (values.view(np.uint64) & np.uint64(0x7FF << 52)).view(np.float64)
         half: Array = np.clip(binade, self.tiny, 2.0**self.greatest) * self.unit
         return half
@@ -133,7 +134,11 @@ def round_inputs(tensor: Array, mode: str) -> Array:
         return widen(round_to(widen(tensor), FORMATS[mode]), np.float32)
     single = widen(tensor, np.float32)
     bits, half = single.view(np.uint32), np.uint32(1 << TF32_DROPPED_BITS - 1)
-    carry = half - 1 + (bits >> TF32_DROPPED_BITS & 1) if mode == "tf32" else half * (mode == "tf32-away")
+    # What is added before the low bits are cut. With one less than half, a tie rounds up only from an odd last bit.
+    if mode == "tf32":
+        carry = half - 1 + (bits >> TF32_DROPPED_BITS & 1)
+    else:
+        carry = half if mode == "tf32-away" else np.uint32(0)
     rounded = ((bits + carry) >> TF32_DROPPED_BITS << TF32_DROPPED_BITS).view(np.float32)
     return np.where(np.isnan(single), single, rounded)
 
@@ -142,9 +147,12 @@ def quantum(values: Array, axis: int) -> Array:
     """The largest power of two that divides every value along the axis, or 0 if they span more than 62 bits."""
     largest = np.maximum(values.max(axis, keepdims=True, initial=0), -values.min(axis, keepdims=True, initial=0))
     unit = np.ldexp(1.0, np.frexp(largest)[1] - 62)
-    whole = (scaled := values / unit).astype(np.int64)
-    used = np.bitwise_or.reduce(whole, axis, keepdims=True)
-    return np.where((whole == scaled).all(axis, keepdims=True), np.where(used, unit * (used & -used), np.inf), 0)
+    scaled = values / unit
+    whole = scaled.astype(np.int64)
+    used_bits = np.bitwise_or.reduce(whole, axis, keepdims=True)
+    lowest_bit = used_bits & -used_bits
+    divisor = np.where(used_bits, unit * lowest_bit, np.inf)  # anything divides zeros
+    return np.where((whole == scaled).all(axis, keepdims=True), divisor, 0)
 
 
 def differ(x: Array, y: Array) -> Array:

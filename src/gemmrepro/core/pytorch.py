@@ -63,10 +63,7 @@ def in_place(value: Any) -> Array:
     if not is_plain or dtype is None or tensor.numel() <= 1:
         return to_array(value)
 
-    from gemmrepro.core.torch_array import (
-        HELD_AS,  # imports torch
-        DeviceArray,
-    )
+    from gemmrepro.core.torch_array import HELD_AS, DeviceArray  # imports torch
 
     if tensor.is_neg() or tensor.dtype != HELD_AS[dtype]:
         tensor = tensor.resolve_neg().view(HELD_AS[dtype])

@@ -7,8 +7,8 @@ import numpy as np
 from gemmrepro.core.formats import Array
 
 _LAG, _SHORT_LAG = 31, 3
-_DISCARDED = 310
-_LANE = 2048
+_DISCARDED = 310  # words, by `srand`
+_LANE = 2048  # words that each lane makes
 
 
 def pcg64(seed: int, start: int, count: int) -> Array:
@@ -25,7 +25,7 @@ def glibc(seed: int, start: int, count: int) -> Array:
     """
     state = [seed or 1]
     while len(state) < _LAG:
-        state.append(16807 * state[-1] % (2**31 - 1))
+        state.append(16807 * state[-1] % (2**31 - 1))  # `srand` fills its state with Park and Miller's generator
     lane = _jump(_DISCARDED + start) @ np.array(state[_SHORT_LAG:] + state[:_SHORT_LAG], np.uint32)
     words = np.empty((_LAG + _LANE, -(-count // _LANE)), np.uint32)
     for column in range(words.shape[1]):

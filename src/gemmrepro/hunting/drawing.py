@@ -77,7 +77,7 @@ def is_affordable(hunted: HuntedOperation, point: SearchPoint, origin: SearchPoi
 
 def other_size(space: Space, random: Random, axis: str, size: int) -> int:
     """Close by, or anywhere up to twice as large. Many of the latter keep the alignment or the last, partial tile."""
-    way = random.random()
+    way = random.random()  # the shares of the three ways matter little, as long as each is common
     if way < 0.4:
         distance = random.choice((1, 1, 2, 4, *TILES)) * space.step(axis)
         return space.nearest(axis, size + random.choice((-1, 1)) * distance)

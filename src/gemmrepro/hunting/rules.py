@@ -88,9 +88,9 @@ class Rule:
         return [" and ".join(each.words(quantity_named) for each in clause) for clause in self.clauses]
 
 
-def covers(clause: Clause, point: Row) -> bool:
+def covers(clause: Clause, row: Row) -> bool:
     """A call that has not run has no facts of what ran, and is then outside any clause that names one."""
-    return all(point.keys() >= set(each.names) and each.holds(point) for each in clause)
+    return all(row.keys() >= set(each.names) and each.holds(row) for each in clause)
 
 
 def leaving_others(failures: int) -> float:

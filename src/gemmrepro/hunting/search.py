@@ -20,12 +20,12 @@ from gemmrepro.hunting.trials import FATAL, SearchSettings, Trials, TriedCall
 
 # Of every 20 turns, these are of each sort. The rest are plain draws, as is any turn that has nothing to do.
 _TURNS = 20
-_ORDINARY = (1, 6, 11, 16)
+_ORDINARY = (1, 6, 11, 16)  # on ordinary data, which shows lost precision
 _SAME_SHAPE = (4, 14)  # with new data, which shows state that was kept
-_FOLLOWING = (3, 7, 9, 13, 17)
-_NEAR_A_FAULT = (8, 18)
-_FAR = (12,)
-_FAR_UNTIL_REACHED = (5, 8, 10, 12, 15, 18)
+_FOLLOWING = (3, 7, 9, 13, 17)  # a library's changes of kernel
+_NEAR_A_FAULT = (8, 18)  # which puts its rule to the test
+_FAR = (12,)  # with one long axis
+_FAR_UNTIL_REACHED = (5, 8, 10, 12, 15, 18)  # the same, until each axis has had a call past 2^16
 
 _COMPILING_SHARE = 0.5  # of the time
 _DRAWS_A_TURN = 200  # to find a call that can be made

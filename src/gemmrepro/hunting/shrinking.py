@@ -55,7 +55,7 @@ def _simplify(space: Space, failure: Failing, attempt: Attempt[Failing]) -> Fail
 
 
 def _shrink_together(space: Space, failure: Failing, attempt: Attempt[Failing]) -> Failing:
-    """AllowedSizes that are equal may have to stay so."""
+    """Sizes that are equal may have to stay so."""
     point = failure.point
     sizes = [point[axis] for axis in space.sizes]
     equal = [axis for axis in space.sizes if point[axis] == max(sizes, key=sizes.count)]

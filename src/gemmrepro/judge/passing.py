@@ -28,9 +28,11 @@ def held_to(judgement: Judgement, allow: Collection[str] | None) -> Judgement:
     An error that only an unusual kernel explains is inconclusive until there is a promise. Then it is kept or broken.
     """
     if allow is not None and judgement.verdict == "inconclusive" and judgement.explanations:
-        reasons = [
-            Reason("like-legal", each.fields) if each.code == "rare-kernel" else each for each in judgement.reasons
-        ]
+        reasons = [_settled(each) for each in judgement.reasons]
         settled = worded(replace(judgement, verdict="reduced-precision"), reasons)
         judgement = replace(settled, coverage=judgement.coverage)
     return replace(judgement, permitted=judgement.permitted_by(allow))
+
+
+def _settled(doubt: Reason) -> Reason:
+    return Reason("like-legal", doubt.fields) if doubt.code == "rare-kernel" else doubt

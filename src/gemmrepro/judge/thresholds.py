@@ -1,5 +1,10 @@
 """Every threshold that decides a verdict, with where it comes from.
 
+An error is *loud* or *quiet* as it is large or small beside its element's *reach*, which is how large that element's
+partial sums get. The *resolution* is the largest term that one rounding of such a sum can swallow. A *ladder* is the
+simulated kernels that take one narrow step, and a *rung* is one of them. The files that are named below are those that
+use each group, in judge/ and products/judging/.
+
 "Measured" means on the real outputs that docs/benchmarks.md calls the development sets.
 """
 
