@@ -135,6 +135,7 @@ def round_inputs(tensor: Array, mode: str) -> Array:
     single = widen(tensor, np.float32)
     bits, half = single.view(np.uint32), np.uint32(1 << TF32_DROPPED_BITS - 1)
     # What is added before the low bits are cut. With one less than half, a tie rounds up only from an odd last bit.
+    carry: Array | np.uint32
     if mode == "tf32":
         carry = half - 1 + (bits >> TF32_DROPPED_BITS & 1)
     else:
