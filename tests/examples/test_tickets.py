@@ -32,7 +32,7 @@ def test_each_validates_names_its_ticket_and_can_run_every_job(path):
 def test_the_planted_fault_shows_and_its_control_removes_it(name, verdict, monkeypatch):
     case = load_case(FOLDER / f"{name}.yaml")
     series, point = next(case.jobs.points())
-    arrays = Inputs(FOLDER).of(series, point).operands().tensors()
+    arrays = Inputs(FOLDER).of(series, point).call().operands().tensors()
     for (implementation, control), code in case.backends[""].items():
         if implementation == "planted":
             given = {role: torch.tensor(x.copy()) if x.ndim else float(x) for role, x in arrays.items()}

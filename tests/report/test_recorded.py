@@ -134,7 +134,7 @@ def test_only_rows_of_lower_tiles_are_listed_as_wrong_in_the_sparse_rewrite():
     for point, record in zip(sweep.points, run.points, strict=True):
         tensors = inputs.of(sweep, point)
         for output in (each for each in record.outputs if each.screen.verdict == "defect"):
-            ranges = judge(tensors.operands(), store.get(output, tensors), search=False).where["rows"]
+            ranges = judge(tensors.call().operands(), store.get(output, tensors), search=False).where["rows"]
             listed.append(np.concatenate([np.arange(first, last + 1) for first, last in ranges]))
     assert [bool(np.all(rows % 256 >= 128)) for rows in listed] == [True] * 4
 
@@ -143,7 +143,7 @@ def test_the_sparse_cases_note_counts_the_tiles_that_overflow():
     case, _, _ = recorded_rows("sparse-50")
     sweep, counts = case.series[0], {}
     for point in sweep.points[1:3]:
-        a = Inputs(case.path.parent).of(sweep, point).operands().a
+        a = Inputs(case.path.parent).of(sweep, point).call().operands().a
         entries = (a != 0).reshape(-1, 128, a.shape[1] // 64, 64).sum(axis=(1, 3))
         counts[point.axes["sparsity"]] = int((entries > 4096).sum())
     assert counts == {51: 225, 52: 0} and entries.size == 6272

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from gemmrepro.core.formats import Array
 
@@ -38,6 +38,7 @@ class Call(ABC):
 
     out_dtype: str
     values: Mapping[str, Array] = MappingProxyType({})  # of the input tensors, by name
+    pruned: ClassVar[str] = ""  # the tensor that a case's `sparsity` sets zeros in
 
     def with_values(self, values: Mapping[str, Array]) -> Self:
         call = copy.copy(self)
@@ -50,8 +51,8 @@ class Call(ABC):
         """In the order in which a shape is written."""
 
     @abstractmethod
-    def resized(self, sizes: Mapping[str, int]) -> Self:
-        """With these axes changed."""
+    def at(self, axes: Mapping[str, Any]) -> Self:
+        """At a point of a sweep, which gives some of its sizes, and may give a `sparsity`."""
 
     @property
     @abstractmethod
@@ -74,3 +75,26 @@ class Call(ABC):
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """What the operation is told beside its tensors and numbers."""
+
+    @property
+    @abstractmethod
+    def elements(self) -> int:
+        """About how many its inputs and its output have together."""
+
+    @property
+    @abstractmethod
+    def terms(self) -> int:
+        """The multiply-adds that its exact value takes."""
+
+    def spelled_out(self) -> dict[str, Array]:
+        """The inputs whose values are a part of the description."""
+        return {}
+
+    def is_drawn_transposed(self, name: str) -> bool:
+        """Whether a generator draws that tensor with its last two sizes the other way round."""
+        return False
+
+    @property
+    def unwritten(self) -> tuple[slice, ...] | None:
+        """The index of a part of the output that no kernel is meant to write."""
+        return None

@@ -1,15 +1,24 @@
 """All that hunts, models, the pipeline and the report know of the operation that a kernel computes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Collection, Iterator, Sequence
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from gemmrepro.core.call import Call
 from gemmrepro.core.formats import Array
 from gemmrepro.errors import InputError
-from gemmrepro.judge.judgement import Judgement
+from gemmrepro.judge.judgement import Element, Judgement
 
 OwnCall = TypeVar("OwnCall", bound=Call)
+Language = Literal["python", "cuda"]
+
+
+class ErrorPiece(NamedTuple):
+    """The errors in some rows and columns of an output. Any leading dimensions are laid over each other."""
+
+    rows: Array
+    columns: Array
+    errors: Array  # infinite where a NaN or an infinity is out of place
 
 
 class Operation(ABC, Generic[OwnCall]):
@@ -44,3 +53,25 @@ class Operation(ABC, Generic[OwnCall]):
     def replay(self, call: OwnCall, plan: str) -> Array:
         """The output of a kernel that follows the plan, bit for bit."""
         raise InputError("this operation has no plans to replay")
+
+    def steps_of_plan(self, call: OwnCall, plan: str) -> set[str]:
+        """The narrow steps that such a kernel takes."""
+        raise InputError("this operation has no plans to replay")
+
+    @abstractmethod
+    def errors(self, call: OwnCall, out: Array) -> Iterator[ErrorPiece]:
+        """Of the whole output, in pieces that fit in memory."""
+
+    @abstractmethod
+    def has_element(self, call: OwnCall, out: Array, element: Element) -> bool:
+        """Whether that element of the output has the value and the exact value that a judgement gives it."""
+
+    # The calls below need no values.
+
+    @abstractmethod
+    def request_fields(self, call: OwnCall) -> dict[str, object]:
+        """All that a worker is told of the call, but for the files of its tensors."""
+
+    @abstractmethod
+    def source(self, call: OwnCall, language: Language) -> list[str]:
+        """The lines of a reproducer that define `exact`. Raises InputError if that language has none for the call."""

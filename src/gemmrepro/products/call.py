@@ -1,6 +1,6 @@
 """One product as a worker sees it: sizes, formats and where its elements lie in memory.
 
-No operand but `a` and `b` has a field of its own. Any other row of `operation.operands.OPERANDS` is either one of the
+No operand but `a` and `b` has a field of its own. Any other row of `operands.OPERANDS` is either one of the
 problem's `numbers` or one of its `extras`, under its name in that table.
 """
 
@@ -53,10 +53,12 @@ class Problem(Call):
     extras: dict[str, Extra] = field(default_factory=dict)  # the operands that are tensors, beside `a` and `b`
     group_ends: tuple[int, ...] | None = None
     groups_cut: Axis | None = None  # given with `group_ends`, and never with `batch`
-    # The rows of `operation.operands.SETTINGS`.
+    # The rows of `operands.SETTINGS`.
     block_a: Block | None = None
     block_b: Block | None = None
     activation: str | None = None
+
+    pruned = "a"
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Problem":
@@ -71,8 +73,30 @@ class Problem(Call):
     def sizes(self) -> Sizes:
         return {axis: size for axis in AXES if (size := getattr(self, axis)) is not None}
 
-    def resized(self, sizes: Mapping[str, Any]) -> Self:
-        return replace(self, **sizes)
+    def at(self, axes: Mapping[str, Any]) -> Self:
+        sizes = {axis: axes[axis] for axis in AXES if axis in axes}
+        return replace(self, **sizes, two_of_four=axes.get("sparsity") == "2:4")
+
+    @property
+    def elements(self) -> int:
+        """The output counts as much as a `c`."""
+        return sum(math.prod(self.shape_of(name)) for name in {"c", *self.tensor_names})
+
+    @property
+    def terms(self) -> int:
+        return math.prod(self.out_shape) * self.k
+
+    def is_drawn_transposed(self, name: str) -> bool:
+        """`b` and what goes with it are drawn as an n x k weight, so that a wider `b` extends a narrower one."""
+        return OPERANDS[name].shaped_like == "b" and len(self.shape_of(name)) > 1
+
+    @property
+    def unwritten(self) -> tuple[slice, ...] | None:
+        """The lines past the last group."""
+        if self.group_ends is None or self.groups_cut == "k":
+            return None
+        past = slice(self.group_ends[-1], None)
+        return (past,) if self.groups_cut == "m" else (slice(None), past)
 
     def spelled_out(self) -> dict[str, Array]:
         """The operands whose values are a part of the description: its numbers, and where its groups end."""
@@ -241,6 +265,12 @@ class Problem(Call):
         if name == f"zero_{like}" and is_integer(FORMATS[self.format_of(like)]) and self.number(name) % 1 == 0:
             return "int32"
         return "fp64" if self.out_dtype in ("fp64", "complex128") else "fp32"
+
+
+def as_problem(call: Call) -> Problem:
+    """For code that takes only products, as every backend does."""
+    assert isinstance(call, Problem)
+    return call
 
 
 def with_tuples(data: dict[str, Any]) -> dict[str, Any]:

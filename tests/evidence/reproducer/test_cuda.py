@@ -112,7 +112,7 @@ class Example:
         done = subprocess.run(["./repro"], env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout
         index, expected = re.search(r"out\[(.+)\]: got .+, expected (.+)", done.stdout).groups()
-        product = exact(self.tensors.operands())
+        product = exact(self.tensors.call().operands())
         assert float(expected) == pytest.approx(product[tuple(map(int, index.split(",")))], rel=1e-8)
 
 

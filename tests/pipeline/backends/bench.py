@@ -36,7 +36,7 @@ def operands(problem):
 
 
 def exact(problem, arrays):
-    return round_to(exact_product(Tensors.of(problem, arrays).operands()), FORMATS[problem.out_dtype])
+    return round_to(exact_product(Tensors.of(problem, arrays).call().operands()), FORMATS[problem.out_dtype])
 
 
 class Bench:

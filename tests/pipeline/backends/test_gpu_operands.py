@@ -104,7 +104,9 @@ def test_a_smooth_activation_is_applied(gpu_bench, options, problem):
     reply, out = gpu_bench.run(options, problem, arrays)
     assert reply["status"] == "ok", reply
     # GELU of 1 is 0.84 and of -1 is -0.16, so this is far less than ReLU or no activation would be off by.
-    np.testing.assert_allclose(out.astype(np.float64), exact(Tensors.of(problem, arrays).operands()), 2**-8, 2**-9)
+    np.testing.assert_allclose(
+        out.astype(np.float64), exact(Tensors.of(problem, arrays).call().operands()), 2**-8, 2**-9
+    )
 
 
 @pytest.mark.parametrize(("name", "options", "problem", "reason"), REFUSED)

@@ -42,7 +42,7 @@ def run_reproducer(case, tolerance, change=lambda text: text):
 
 
 def operands_of(case):
-    return Inputs(Path()).of(*next(case.jobs.points())).operands()
+    return Inputs(Path()).of(*next(case.jobs.points())).call().operands()
 
 
 @pytest.mark.parametrize("name", WIDE)

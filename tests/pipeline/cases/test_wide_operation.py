@@ -70,10 +70,13 @@ def test_jobs_survive_their_file(name):
 @pytest.mark.parametrize("name", WIDE)
 def test_a_saved_product_is_the_same_product(name):
     original = load_case(write_case(name)).series[0].problem
-    operands, out = tensors_of(Path("case.yaml")).operands(), np.zeros(original.out_shape, FORMATS[original.out_dtype])
+    operands, out = (
+        tensors_of(Path("case.yaml")).call().operands(),
+        np.zeros(original.out_shape, FORMATS[original.out_dtype]),
+    )
     saved = saved_case(operands, out, original.out_dtype)
     # The saved tensors may lie otherwise in memory, and BLAS then adds the fp64 reference in another order.
-    np.testing.assert_allclose(exact(tensors_of(saved).operands()), exact(operands), rtol=1e-13, atol=1e-13)
+    np.testing.assert_allclose(exact(tensors_of(saved).call().operands()), exact(operands), rtol=1e-13, atol=1e-13)
 
 
 def test_a_saved_product_may_mix_blocks_with_lines_and_fold_its_batches():
@@ -83,7 +86,7 @@ def test_a_saved_product_may_mix_blocks_with_lines_and_fold_its_batches():
     operands = Operands(a, b, c=rng.random(6), alpha=rng.random((4, 1)), **given)
     out = np.zeros((2, 3, 4, 6), np.float32)
     saved = saved_case(operands, out, "fp32")
-    np.testing.assert_array_equal(exact(tensors_of(saved).operands()), exact(operands).reshape(6, 4, 6))
+    np.testing.assert_array_equal(exact(tensors_of(saved).call().operands()), exact(operands).reshape(6, 4, 6))
 
 
 @pytest.mark.parametrize("name", WIDE)
@@ -139,7 +142,7 @@ def test_a_file_shows_the_form_of_its_scales():
 
 def test_a_checkpoint_gives_its_operands_unpacked():
     data, weight = gptq_case()
-    operands = tensors_of(write_case(data | {"b": {"layout": "column"}})).operands()
+    operands = tensors_of(write_case(data | {"b": {"layout": "column"}})).call().operands()
     np.testing.assert_allclose(exact(operands), operands.a.astype(float) @ weight, rtol=1e-12)
     assert [row["verdict"] for row in rows_of_run("case.yaml")] == ["rounding"]
 

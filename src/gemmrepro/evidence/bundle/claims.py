@@ -1,23 +1,16 @@
 """Whether a stored judgement stands. A later judge may word it otherwise or find another plan, and it still does."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from gemmrepro.core.formats import Array, interleaved
+from gemmrepro.core.formats import Array
 from gemmrepro.core.hashing import bytes_sha256
 from gemmrepro.errors import InputError
-from gemmrepro.judge.judgement import HEALTHY, Element, Judgement
+from gemmrepro.judge.judgement import HEALTHY, Judgement
 from gemmrepro.pipeline.runner.inputs import Tensors
-from gemmrepro.products.complex import as_real, is_complex
-from gemmrepro.products.exact import exact_piece
-from gemmrepro.products.groups import cut_axis, split_groups
-from gemmrepro.products.operands import Operands
-from gemmrepro.products.product import Product, Region
-from gemmrepro.products.simulation.description import narrow_steps
-from gemmrepro.products.simulation.plan import parse
 
 # Another CPU's BLAS adds the exact product in another order, which moves the last digits of its errors.
 _RELATIVE = 1e-6
@@ -56,7 +49,7 @@ def disputed(
     for name, value in asdict(found.errors).items():
         if not same(getattr(claim.errors, name), value, within):
             failures.append(f"the error figure {name} is given as {getattr(claim.errors, name)}, but it is {value}")
-    if claim.element and not _is_there(claim.element, tensors.operands(), out):
+    if claim.element and not tensors.operation.has_element(tensors.call(), out, claim.element):
         failures.append("the element to check by hand does not have those values")
     if not _overlap(claim, found):
         failures.append("the defect is not where it is claimed to be")
@@ -94,7 +87,7 @@ def _has_its_narrow_steps(claim: Judgement, found: Judgement, tensors: Tensors, 
     if claim.narrow == found.narrow:
         return True
     if claim.replay:
-        return set(claim.narrow) == _steps_of_plan(claim.replay.plan, tensors.operands())
+        return set(claim.narrow) == tensors.operation.steps_of_plan(tensors.call(), claim.replay.plan)
     steps = set(found.narrow)
     if claim.basis is None:  # of version 1, which could not name the steps that came later
         steps &= _STEPS_OF_VERSION_1
@@ -115,38 +108,3 @@ def _overlap(claim: Judgement, found: Judgement) -> bool:
         any(ours[0] <= theirs[-1] and theirs[0] <= ours[-1] for ours in claim.where[x] for theirs in found.where[x])
         for x in axes
     )
-
-
-# The rest is particular to a matrix product. Its whole exact value would take too long for the sake of one element.
-
-
-def _steps_of_plan(plan: str, operands: Operands) -> set[str]:
-    plain = operands if operands.group_ends is None else split_groups(operands)[0].operands
-    return set(narrow_steps(parse(plan), Product.of(plain)))
-
-
-def _is_there(element: Element, operands: Operands, out: Array) -> bool:
-    index = tuple(element.index)
-    if len(index) != out.ndim or not all(0 <= i < size for i, size in zip(index, out.shape, strict=True)):
-        return False
-    if operands.group_ends is not None:
-        return _is_in_its_group(element, operands, out)
-    if is_complex(operands):  # the element is the real or the imaginary part
-        parts = (replace(element, index=[*index[:-1], 2 * index[-1] + part]) for part in (0, 1))
-        return any(_is_there(part, as_real(operands), interleaved(out)) for part in parts)
-    region = Region(*(slice(i, i + 1) for i in (0, *index)[-3:]))
-    value = float(exact_piece(Product.of(operands).take(region)).item())
-    return bool(np.isclose([element.got, element.exact], [float(out[index]), value], 1e-8, 0, equal_nan=True).all())
-
-
-def _is_in_its_group(element: Element, operands: Operands, out: Array) -> bool:
-    groups, axis, index = split_groups(operands), cut_axis(operands), list(element.index)
-    if axis == "k":
-        group = groups[index.pop(0)]
-    else:
-        cut = "mn".index(axis)
-        if index[cut] >= groups[-1].end:
-            return False
-        group = next(each for each in groups if index[cut] < each.end)
-        index[cut] -= group.start
-    return _is_there(replace(element, index=index), group.operands, out[group.place])

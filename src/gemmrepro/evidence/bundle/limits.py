@@ -16,32 +16,21 @@ ZIP_BYTES = 25_000_000  # what GitHub takes as an attachment
 RUN_BYTES = 256 << 20  # of all runs, unpacked
 WITHHELD_BYTES = 4 << 30
 ROWS = 5_000_000  # pairs of jobs, over every point and run
-ELEMENTS = 1 << 29  # of one product's tensors together
+ELEMENTS = 1 << 29  # of one call's tensors together
 WORK = 1 << 40  # in multiply-adds
 
-SEARCH_WORK = 1 << 28  # what a search for a plan costs, however small the product
+SEARCH_WORK = 1 << 28  # what a search for a plan costs, however small the call
 _ELEMENT_WORK, _JOB_WORK = 64, 1 << 20
 
 
-def elements(series: Series, point: Point, job: Implementation | None) -> int:
-    """An operand is made whole before it is cropped. The output counts as much as a `c`."""
-    problems = (series.problem_at(point), series.problem_at(point, job))
-    return max(sum(math.prod(problem.shape_of(name)) for name in {"c", *problem.tensor_names}) for problem in problems)
-
-
-def terms(series: Series, point: Point, job: Implementation) -> int:
-    problem = series.problem_at(point, job)
-    return math.prod(problem.out_shape) * problem.k
-
-
 def making(series: Series, point: Point, job: Implementation | None = None) -> int:
-    """The work of making a product's inputs."""
-    count = elements(series, point, job)
+    """The work of making a call's inputs. A tensor is made whole before it is cropped."""
+    count = max(series.problem_at(point).elements, series.problem_at(point, job).elements)
     return _JOB_WORK + _ELEMENT_WORK * count if count <= ELEMENTS else WORK + 1
 
 
 def judging(series: Series, point: Point, job: Implementation) -> int:
-    return making(series, point, job) + terms(series, point, job) + SEARCH_WORK
+    return making(series, point, job) + series.problem_at(point, job).terms + SEARCH_WORK
 
 
 def require_small_case(data: dict[str, Any], path: Path, runs: int) -> None:

@@ -22,7 +22,7 @@ from gemmrepro.pipeline.backends.user_code import UserCode
 from gemmrepro.pipeline.cases.case import Case
 from gemmrepro.pipeline.cases.document import read_document
 from gemmrepro.pipeline.cases.model import DATA
-from gemmrepro.pipeline.runner.tensor_files import read_stored
+from gemmrepro.pipeline.runner.inputs import read_stored
 
 
 def write_case(case: Case, folder: Path, with_tensors: bool) -> tuple[Path, dict[str, Layouts]]:

@@ -133,7 +133,7 @@ class Rejudging:
 
     def _as_rounded(self, key: Key, kept: Kept, tensors: Tensors, claim: Judgement) -> Array | None:
         """An output that was not kept is known all the same, if it has the hash of the exact product rounded once."""
-        if limits.terms(kept.series, kept.point, kept.job) > _SMALL_TERMS:
+        if tensors.problem.terms > _SMALL_TERMS:
             return None
         values, dtype = tensors.operation.exact(tensors.call()), FORMATS[kept.output.dtype]
         if bytes_sha256(out := round_to(values, dtype)) == kept.output.sha256:

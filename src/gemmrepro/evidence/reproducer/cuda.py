@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from gemmrepro.evidence.reproducer.cuda_exact import ACTIVATIONS, exact_element
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
+from gemmrepro.judge.operation import Language
 from gemmrepro.pipeline.backends import BACKENDS as ALL_BACKENDS
 from gemmrepro.pipeline.backends import Backend
 from gemmrepro.pipeline.backends.cuda_source import CudaBackend, CudaCall, Target, has_own_field, in_one_text
@@ -14,6 +14,7 @@ from gemmrepro.products.operands import shaped_like
 from gemmrepro.report.analysis.environments import LIBRARY_NAMES
 
 BACKENDS = [name for name, kind in ALL_BACKENDS.items() if issubclass(kind, CudaBackend)]
+LANGUAGE: Language = "cuda"
 SUFFIX, COMMENT = ".cu", "//"
 FIRST_LINES: list[str] = []
 
@@ -57,7 +58,8 @@ def prepare(backends: list[Backend], problem: Problem, stem: str) -> tuple[list[
     if len(users) > 1:
         raise CannotReproduce("both of its CUDA files define `launch`, so they cannot share one file")
     formats = {problem.out_dtype, *map(problem.format_of, problem.tensor_names)}
-    _require_expressible(problem, formats)
+    if unknown := sorted(formats - TYPES.keys()):
+        raise CannotReproduce(f"none is written in CUDA for tensors in {unknown[0]}")
     used = {name for backend in compiled for name in backend.names_used(problem)}
     context = {
         "headers": sorted({TYPES[name].header for name in formats} - {""}),
@@ -66,7 +68,6 @@ def prepare(backends: list[Backend], problem: Problem, stem: str) -> tuple[list[
         "call_sources": in_one_text([call.file for call in calls], used),
         "uses_names": "named" in used,
         "user_code": _user_code(users[0]) if users else "",
-        "exact_element": exact_element(problem),
         "has_own_field": has_own_field,
         "block_of": _block_of,
         "string": json.dumps,
@@ -79,15 +80,6 @@ def needs(backends: list[Backend], problem: Problem, body: str) -> list[str]:
     libraries = sorted({LIBRARY_NAMES.get(library, library) for call in calls for library in call.libraries})
     gpu = "a Hopper GPU" if any(call.target == "hopper" for call in calls) else "an NVIDIA GPU"
     return [gpu, "nvcc", *libraries, *(["CUTLASS's headers"] if any(call.cutlass for call in calls) else [])]
-
-
-def _require_expressible(problem: Problem, formats: set[str]) -> None:
-    if unknown := sorted(formats - TYPES.keys()):
-        raise CannotReproduce(f"none is written in CUDA for tensors in {unknown[0]}")
-    if problem.group_ends is not None:
-        raise CannotReproduce("none is written in CUDA for grouped products")
-    if problem.activation and problem.activation not in ACTIVATIONS:
-        raise CannotReproduce(f"none is written in CUDA for {problem.activation}")
 
 
 def _build_command(calls: list[CudaCall], formats: set[str], stem: str) -> str:

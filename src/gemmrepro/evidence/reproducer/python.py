@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from gemmrepro.core.formats import FORMATS, TABLE, limits
-from gemmrepro.evidence.reproducer.excerpt import excerpt
-from gemmrepro.evidence.reproducer.python_exact import exact_lines
 from gemmrepro.evidence.reproducer.trial import CannotReproduce
+from gemmrepro.excerpt import excerpt
+from gemmrepro.judge.operation import Language
 from gemmrepro.pipeline.backends import Backend
 from gemmrepro.pipeline.backends.array_types import array_types
 from gemmrepro.pipeline.backends.python import Python
@@ -16,6 +16,7 @@ from gemmrepro.pipeline.backends.torch import CALLS_SOURCE, Torch
 from gemmrepro.products.call import Problem
 
 BACKENDS = ("torch", "python")
+LANGUAGE: Language = "python"
 SUFFIX, COMMENT = ".py", "#"
 # Python reads an encoding from a comment on the first two lines, so no user's text stands there.
 FIRST_LINES = ["#!/usr/bin/env python3", "#"]
@@ -52,7 +53,6 @@ def prepare(backends: list[Backend], problem: Problem, stem: str) -> tuple[list[
             for row in used
             if row.kind == "float" and row.scalar_type.__module__ != "numpy"
         },
-        "exact_lines": exact_lines(problem),
         "arguments": _arguments,
         "literal": ascii,
     }

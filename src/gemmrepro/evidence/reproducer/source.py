@@ -9,18 +9,18 @@ from typing import Any
 
 import jinja2
 
+from gemmrepro.errors import InputError
 from gemmrepro.evidence.reproducer import cuda, python
 from gemmrepro.evidence.reproducer.first_lines import first_lines
-from gemmrepro.evidence.reproducer.operands import operands, placed
+from gemmrepro.evidence.reproducer.product import checked_ranges, operands, placed, shared_lines
 from gemmrepro.evidence.reproducer.trial import CannotReproduce, Trial, trials
 from gemmrepro.pipeline.cases.case import Case
-from gemmrepro.products.call import Problem
+from gemmrepro.products.call import as_problem
 from gemmrepro.report.analysis.case_results import CaseResults
 from gemmrepro.report.analysis.result import ResultRow
 from gemmrepro.report.findings import Findings, findings
 from gemmrepro.report.reproduction import Reproducer, Shown
 
-_CHECKED_TERMS = 1 << 31  # of the exact product, which one CPU core adds in a few seconds
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__ or ""),
     undefined=jinja2.StrictUndefined,
@@ -55,30 +55,35 @@ def write(case: Case, trial: Trial, lead: tuple[ResultRow, ...] = (), stem: str 
         raise CannotReproduce("its implementations need environments that one command cannot set")
     if reason := next((trial.point.unsupported[j.name] for j in trial.jobs if j.name in trial.point.unsupported), ""):
         raise CannotReproduce(reason)
-    problem, made = trial.series.problem_at(trial.point), operands(trial.series, trial.point, case.path.parent)
+    problem = as_problem(trial.series.problem_at(trial.point))
+    made = operands(trial.series, trial.point, case.path.parent)
     limit = None if trial.crash or len(trial.jobs) == 2 else trial.limit()
     calls: list[dict[str, Any]] = []
     for number, (job, backend) in enumerate(zip(trial.jobs, backends, strict=True)):
-        own, function = trial.series.problem_at(trial.point, job), "run_" + re.sub(r"\W", "_", job.name)
+        own, function = as_problem(trial.series.problem_at(trial.point, job)), "run_" + re.sub(r"\W", "_", job.name)
         if number and function == calls[0]["function"]:
             function += "_"
         operands_of_call = {operand.name: placed(operand, own) for operand in made}
         call = {"name": job.name, "function": function, "backend": backend, "options": job.options}
         calls.append(call | {"problem": own, "placed": operands_of_call})
-    shared = [min(getattr(call["problem"], size) for call in calls) for size in "mn"]
+    compared = [call["problem"] for call in calls] + ([problem] if limit else [])
     context: dict[str, Any] = {
         "problem": problem,
         "operands": made,
         "calls": calls,
-        "shared": [min(shared[0], problem.m), min(shared[1], problem.n)] if limit else shared,
+        "shared": shared_lines(compared),
         "limit": limit,
-        "checked": limit and _checked(problem, calls[0]["problem"], limit.index, limit.only),
+        "checked": limit and checked_ranges(problem, calls[0]["problem"], limit.index, limit.only),
         "symptom": case.symptom,
         "is_of_a_crash": trial.crash,
         "repeats": case.document.repeats,
         "number": _number,
     }
     commands, more = language.prepare(backends, problem, stem)
+    try:
+        context["exact_lines"] = trial.series.operation.source(problem, language.LANGUAGE)
+    except InputError as obstacle:
+        raise CannotReproduce(str(obstacle)) from None
     unpublished = {name for backend in backends for name in backend.placeholders()}
     variables = [f"{name}={shlex.quote(value)}" for name, value in env.items() if name not in unpublished]
     commands[-1] = " ".join([*variables, commands[-1]])
@@ -114,19 +119,6 @@ def _fetching_cutlass(trial: Trial) -> list[str]:
         f"python3 -m pip install --no-deps --target cutlass {package}",
         "CUTLASS_PATH=cutlass/cutlass_library/source",
     ]
-
-
-def _checked(problem: Problem, resized: Problem, index: list[int], only: bool) -> list[range]:
-    """The batches, rows and columns to compare with the exact product: all, or as many round `index` as is quick."""
-    sizes = [(1, *problem.out_shape)[-3], min(problem.m, resized.m), min(problem.n, resized.n)]
-    if any(place >= size for place, size in zip(index, sizes, strict=True)):
-        raise CannotReproduce("the wrong element lies in the padding")
-    room, ranges = 1 if only else max(_CHECKED_TERMS // max(problem.k, 1), 1), list[range]()
-    for place, size in zip(index[::-1], sizes[::-1], strict=True):
-        count = min(size, room)
-        first, room = min(place, size - count), room // count
-        ranges.insert(0, range(first, first + count))
-    return ranges
 
 
 def _number(value: float) -> str:

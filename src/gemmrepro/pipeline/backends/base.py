@@ -31,6 +31,7 @@ EnvName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 HIDDEN = "..."  # is shown in place of a private value
 PLACEHOLDER = "withheld"  # and this, with a number, stands for one in a bundle's case
+OWN_SIZES = {"m", "n"}  # the axes along which an implementation may crop or pad the call
 WITH_SECRETS = {"with_secrets": True}  # as the `context` of `model_dump`, which otherwise hides them from JSON
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from gemmrepro.pipeline.backends.base import OWN_SIZES
 from gemmrepro.pipeline.backends.builtin import Attached, Model
 from gemmrepro.pipeline.cases.document import read_document, validate_document
 from gemmrepro.pipeline.cases.model import DATA, CaseDocument, Variant
@@ -15,6 +16,7 @@ from gemmrepro.pipeline.cases.series import Backends, at_field, backends_of, ser
 from gemmrepro.pipeline.cases.symptom import Allclose, Observation, Symptom
 from gemmrepro.pipeline.runner.jobs import JobList, Point, Series
 from gemmrepro.pipeline.runner.program import Program
+from gemmrepro.products.call import as_problem
 from gemmrepro.products.simulation.plan import parse
 
 
@@ -44,7 +46,7 @@ class Case:
                     if set(seen.subjects) <= plans.keys() and (point := _first_point(series, seen)):
                         names.add(point.name)
                         for key in seen.subjects:
-                            size = self.backends[series.variant][key, ""].model_dump(include={"m", "n"})
+                            size = self.backends[series.variant][key, ""].model_dump(include=OWN_SIZES)
                             backends[key, candidate] = Model(plan=plans[key], **size)
             if names:
                 variant = self.document.variants.get(series.variant, Variant())
@@ -77,7 +79,9 @@ class Case:
         unjudged = dict.fromkeys(attached, doubt) if attached and (doubt := self._doubt_about_attached) else {}
 
         def detailed(point: Point) -> Point:
-            reasons = {job.name: backend.unsupported(series.problem_at(point, job)) for job, backend in backends}
+            reasons = {
+                job.name: backend.unsupported(as_problem(series.problem_at(point, job))) for job, backend in backends
+            }
             reasons |= unjudged
             return replace(point, keep=point.name in kept, unsupported={k: v for k, v in reasons.items() if v})
 

@@ -13,8 +13,8 @@ from gemmrepro.pipeline.backends.base import CaseFile
 from gemmrepro.pipeline.cases.fields import Section
 from gemmrepro.pipeline.cases.problem import Sweeps
 from gemmrepro.pipeline.cases.source import ExtraSource, Source
-from gemmrepro.pipeline.runner.tensor_files import unpacked
 from gemmrepro.products.call import GROUP_ENDS
+from gemmrepro.products.checkpoints import unpacked
 from gemmrepro.products.operands import SIDES
 from gemmrepro.products.packing import STORAGE
 from gemmrepro.products.packing.table import canonical_packing

@@ -16,7 +16,7 @@ from gemmrepro.core.formats import FORMATS, Array
 from gemmrepro.core.hashing import identity, inputs_sha256
 from gemmrepro.errors import InputError
 from gemmrepro.pipeline.backends import Backend
-from gemmrepro.pipeline.backends.base import WITH_SECRETS
+from gemmrepro.pipeline.backends.base import OWN_SIZES, WITH_SECRETS
 from gemmrepro.pipeline.backends.torch import Torch
 from gemmrepro.pipeline.cases.case import case_from
 from gemmrepro.pipeline.cases.model import VERSION
@@ -83,9 +83,9 @@ def describe_problem(problem: Problem, sources: Mapping[str, Document]) -> Docum
 
 
 def describe_backend(backend: Backend, folder: Path) -> Document:
-    """As a case in that folder gives it, without an `m` or `n` of its own."""
+    """As a case in that folder gives it, without sizes of its own."""
     options = backend.model_dump(
-        mode="json", exclude_unset=True, exclude={"m", "n"}, by_alias=True, context=WITH_SECRETS
+        mode="json", exclude_unset=True, exclude=OWN_SIZES, by_alias=True, context=WITH_SECRETS
     )
     files = {name: os.path.relpath(value, folder.absolute()) for name, value in backend if isinstance(value, Path)}
     return {"backend": backend.backend} | options | files

@@ -14,7 +14,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from gemmrepro.core.generators import Recipe
 from gemmrepro.errors import InputError
 from gemmrepro.pipeline.backends import AnyBackend, Backend
-from gemmrepro.pipeline.backends.base import WITH_SECRETS
+from gemmrepro.pipeline.backends.base import OWN_SIZES, WITH_SECRETS
 from gemmrepro.pipeline.backends.builtin import Attached
 from gemmrepro.pipeline.backends.user_code import UserCode
 from gemmrepro.pipeline.cases.document import explain
@@ -82,7 +82,7 @@ def series_of(
     series = Series(name, "", problem, {}, jobs, [Point(point_name(name, axes), axes) for axes in sweeps.points()])
 
     problems = [series.problem_at(point) for point in series.points]
-    resized = [replace(p, **job.resize) for job in jobs if job.resize for p in problems]  # type: ignore[arg-type]
+    resized = [series.problem_at(point, job) for job in jobs if job.resize for point in series.points]
     recipes: dict[str, Recipe] = {}
     for key, source in sources.items():
         with at_field(path, prefix + key):
@@ -145,7 +145,7 @@ def _implementation(base: str, control: str, backend: Backend, program: Program,
         options=options,
         digest=_digest([backend.backend, settings, files]),
         env=backend.env,
-        resize=backend.model_dump(include={"m", "n"}, exclude_none=True),
+        resize=backend.model_dump(include=OWN_SIZES, exclude_none=True),
         permitted=None if permitted is None else sorted(permitted),
         note=backend.note(),
     )

@@ -15,7 +15,7 @@ from gemmrepro.core.generators import Kind, Recipe, Unpacking
 from gemmrepro.core.hashing import bytes_sha256
 from gemmrepro.pipeline.backends.base import CaseFile, SpelledPath
 from gemmrepro.pipeline.cases.fields import Format, Section
-from gemmrepro.pipeline.runner.tensor_files import read_stored
+from gemmrepro.pipeline.runner.inputs import read_stored
 from gemmrepro.products.blocks import block_of
 from gemmrepro.products.call import Per, Problem
 from gemmrepro.products.operands import OPERAND_NAMES, OPERANDS, SIDES, Operands

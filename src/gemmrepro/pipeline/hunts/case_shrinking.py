@@ -17,7 +17,7 @@ from gemmrepro.pipeline.cases.source import OutOfRange, Source
 from gemmrepro.pipeline.hunts.reduced import Reduced, Reductions
 from gemmrepro.pipeline.hunts.subjects import Subject, Workers
 from gemmrepro.pipeline.runner.jobs import Point
-from gemmrepro.products.call import Problem
+from gemmrepro.products.call import Problem, as_problem
 from gemmrepro.products.operation import PRODUCT
 
 
@@ -56,7 +56,7 @@ class Shrinker:
             name: source.model_dump(mode="json", include=fields, exclude_defaults=True) if can_be_drawn_again else None
             for name, source in sources.items()
         }
-        self.start = Reduced(subject.problem, data, subject.point.axes.get("sparsity", 0))
+        self.start = Reduced(as_problem(subject.problem), data, subject.point.axes.get("sparsity", 0))
         self._original = workers.inputs.of(subject.series, subject.point, subject.job)
         self.obstacle = ""  # why the last product that did not fail may not be right either
 

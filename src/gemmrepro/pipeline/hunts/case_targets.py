@@ -10,10 +10,11 @@ from gemmrepro.errors import InputError
 from gemmrepro.hunting.product.operation import keeps_the_inputs_range
 from gemmrepro.hunting.space import multiples
 from gemmrepro.pipeline.backends import Backend
+from gemmrepro.pipeline.backends.base import OWN_SIZES
 from gemmrepro.pipeline.backends.python import Python
 from gemmrepro.pipeline.cases.case import Case
 from gemmrepro.pipeline.hunts.target import Target
-from gemmrepro.products.call import Problem
+from gemmrepro.products.call import Problem, as_problem
 from gemmrepro.products.inputs import middle_of
 from gemmrepro.products.operands import SIDES
 
@@ -24,7 +25,7 @@ _OTHER_LAYOUT = {"row": "column", "column": "row"}
 def targets_of(case: Case, limits: Mapping[str, Any]) -> list[Target]:
     """For its implementations that can be run, without variants and controls. `limits` are keywords of a search."""
     series = case.series[0]
-    problem, percent_zeros = series.problem_at(series.points[0]), series.points[0].axes.get("sparsity")
+    problem, percent_zeros = as_problem(series.problem_at(series.points[0])), series.points[0].axes.get("sparsity")
     backends = {name: backend for (name, control), backend in case.backends[""].items() if not control}
     runnable = {name: backend for name, backend in backends.items() if backend.backend not in ("attached", "model")}
     if not runnable:
@@ -32,7 +33,7 @@ def targets_of(case: Case, limits: Mapping[str, Any]) -> list[Target]:
     targets = []
     for name, backend in runnable.items():
         try:
-            target = _target(name, backend.model_copy(update={"m": None, "n": None}), problem, limits)
+            target = _target(name, backend.model_copy(update=dict.fromkeys(OWN_SIZES)), problem, limits)
             if lacking := problem.parts() - target.smallest_problem.parts():
                 raise InputError(f"the search does not cover {' or '.join(sorted(lacking))}")
         except InputError as error:

@@ -16,7 +16,7 @@ from gemmrepro.hunting.product import oracle
 from gemmrepro.judge.judgement import Where
 from gemmrepro.pipeline.hunts.subjects import Subject, Workers
 from gemmrepro.products.activations import ACTIVATIONS
-from gemmrepro.products.call import Problem
+from gemmrepro.products.call import Problem, as_problem
 from gemmrepro.products.inputs import ExactPattern, Inexact, Window, cannot_round, most_terms, with_exact_values
 from gemmrepro.products.operands import OPERANDS, SIDES
 
@@ -100,7 +100,7 @@ class _Prober:
     def __init__(self, workers: Workers, subject: Subject) -> None:
         """The subject's shape, layout and sparsity are kept, since those choose the kernel and its path."""
         self._workers, self._subject = workers, subject
-        self._problem = _with_exact_numbers(subject.problem)
+        self._problem = _with_exact_numbers(as_problem(subject.problem))
         self._windows = _windows(self._problem)
         self._zeros_of_a = None
         if subject.point.axes.get("sparsity") or subject.job.backend in _SPARSE_BACKENDS:

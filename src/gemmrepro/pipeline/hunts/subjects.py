@@ -1,4 +1,4 @@
-"""A case's workers, kept running, and asked about products that the case does not list."""
+"""A case's workers, kept running, and asked about calls that the case does not list."""
 
 import tempfile
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gemmrepro.core.call import Call
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.running import CallResult
 from gemmrepro.pipeline.backends import Backend
@@ -18,7 +19,7 @@ from gemmrepro.pipeline.runner.machine import probe
 from gemmrepro.pipeline.runner.worker_pool import WorkerPool
 from gemmrepro.pipeline.toolkits.launcher import prepare
 from gemmrepro.pipeline.toolkits.project import Project
-from gemmrepro.products.call import Problem
+from gemmrepro.products.call import as_problem
 
 _MOST_REPEATS = 20
 
@@ -33,7 +34,7 @@ class Subject:
     backend: Backend
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> Call:
         return self.series.problem_at(self.point, self.job)
 
     def __str__(self) -> str:
@@ -79,14 +80,14 @@ class Workers:
         self.calls = 0
         self._pool, self._unavailable = pool, unavailable
 
-    def run(self, subject: Subject, call: Problem) -> CallResult:
+    def run(self, subject: Subject, call: Call) -> CallResult:
         """The call has its values."""
         if absent := self._unavailable.get(subject.job.program):
             return CallResult("refused", message=absent.reason, code="not-run")
-        if reason := subject.backend.unsupported(call):
+        if reason := subject.backend.unsupported(as_problem(call)):
             return CallResult("refused", message=reason, code="unsupported")
         self.calls += 1
-        job = replace(subject.job, options=subject.job.options | subject.backend.choices(call))
+        job = replace(subject.job, options=subject.job.options | subject.backend.choices(as_problem(call)))
         return result_of(*self._pool.compute(job, Tensors.of(call, call.values), timed=0))
 
 

@@ -102,8 +102,7 @@ def _is_notable(record: PointRecord, watched: list[list[str]]) -> bool:
 
 def _in_order(task: Callable[[Point], T], series: Series) -> Iterator[T]:
     """Unlike `Executor.map`, this runs only a few points ahead, which bounds memory and scratch space."""
-    problems = map(series.problem_at, series.points)
-    elements = max((p.batch or 1) * (p.m * p.k + p.k * p.n + p.m * p.n) for p in problems)
+    elements = max(series.problem_at(point).elements for point in series.points)
     useful = 3 if elements < _SMALL_ELEMENTS else max(_IN_FLIGHT_ELEMENTS // elements, 1)
     threads = min(useful, _MAX_THREADS, cores())
     pool, pending = ThreadPoolExecutor(threads), deque[Future[T]]()

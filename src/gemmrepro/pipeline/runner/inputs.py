@@ -1,4 +1,4 @@
-"""The operands of each job, made once and shared by the jobs that need them."""
+"""The tensors of each job, drawn or read once and shared by the jobs that need them."""
 
 import threading
 from collections import deque
@@ -10,17 +10,17 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from gemmrepro.core import hashing
-from gemmrepro.core.formats import FORMATS, Array
+from gemmrepro.core.call import Call
+from gemmrepro.core.files import load_tensor
+from gemmrepro.core.formats import FORMATS, Array, name_of
 from gemmrepro.core.generators import Recipe, Sparsity, generate
 from gemmrepro.errors import InputError
-from gemmrepro.judge.operation import Operation
-from gemmrepro.pipeline.runner.jobs import Implementation, Point, Series
-from gemmrepro.pipeline.runner.tensor_files import read_stored
-from gemmrepro.products.call import Problem
-from gemmrepro.products.operands import OPERAND_NAMES, Operands, shaped_like
-from gemmrepro.products.operation import PRODUCT
+from gemmrepro.pipeline.runner.jobs import Implementation, Point, Series, operation_of
+from gemmrepro.products.checkpoints import unpacked
 
 T = TypeVar("T")
+
+_RECENT_TENSORS = 28  # kept for the next point: twice as many as any call has
 
 
 class Tensor:
@@ -54,19 +54,16 @@ class Tensor:
 class Tensors(dict[str, Tensor]):
     """The values of one call, by name. Each is made when it is first needed, since most outputs are known by a hash."""
 
-    def __init__(self, operation: Operation[Problem], problem: Problem, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, problem: Call, tensors: Mapping[str, Tensor]) -> None:
         super().__init__({name: Tensor.of(array) for name, array in problem.spelled_out().items()} | dict(tensors))
-        self.operation, self.problem = operation, problem
+        self.operation, self.problem = operation_of(problem), problem
 
     @classmethod
-    def of(cls, problem: Problem, arrays: Mapping[str, Array]) -> "Tensors":
-        return cls(PRODUCT, problem, {name: Tensor.of(array) for name, array in arrays.items()})
+    def of(cls, problem: Call, arrays: Mapping[str, Array]) -> "Tensors":
+        return cls(problem, {name: Tensor.of(array) for name, array in arrays.items()})
 
-    def call(self) -> Problem:
+    def call(self) -> Call:
         return self.problem.with_values({name: tensor.array for name, tensor in self.items()})
-
-    def operands(self) -> Operands:
-        return self.call().operands()
 
     def replay(self, plan: str) -> Array:
         return self.operation.replay(self.call(), plan)
@@ -77,26 +74,25 @@ class Tensors(dict[str, Tensor]):
 
 
 class Inputs:
-    """Safe to share among threads. A sweep over m makes its `b` once."""
+    """Safe to share among threads. A tensor that lacks the axis of a sweep is made once."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._alive: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
-        self._recent: deque[Tensor] = deque(maxlen=2 * len(OPERAND_NAMES))
+        self._recent: deque[Tensor] = deque(maxlen=_RECENT_TENSORS)
         self._lock = threading.Lock()
 
     def of(self, series: Series, point: Point, implementation: Implementation | None = None) -> Tensors:
         problem, resized = series.problem_at(point), series.problem_at(point, implementation)
-        tensors = Tensors(series.operation, resized, {})
+        tensors = Tensors(resized, {})
         for name, recipe in series.recipes.items():
-            sparsity = point.axes.get("sparsity", 0) if name == "a" else 0
-            tensors[name] = self._tensor(name, recipe, sparsity, problem, resized)
+            tensors[name] = self._tensor(name, recipe, series.sparsity_of(name, point), problem, resized)
         return tensors
 
-    def _tensor(self, name: str, recipe: Recipe, sparsity: Sparsity, at: Problem, to: Problem) -> Tensor:
+    def _tensor(self, name: str, recipe: Recipe, sparsity: Sparsity, at: Call, to: Call) -> Tensor:
         shape, wanted, dtype = at.shape_of(name), to.shape_of(name), at.format_of(name)
         key = (name, recipe, shape, dtype, sparsity)
-        whole = self._shared(key, lambda: self._make(name, recipe, shape, dtype, sparsity))
+        whole = self._shared(key, lambda: self._make(name, recipe, sparsity, at))
         return whole if wanted == shape else self._shared((key, wanted), lambda: _resized(whole.array, wanted))
 
     def _shared(self, key: Hashable, make: Callable[[], Array]) -> Tensor:
@@ -105,20 +101,16 @@ class Inputs:
             self._recent.append(tensor)
             return tensor
 
-    def _make(self, name: str, recipe: Recipe, shape: tuple[int, ...], dtype: str, sparsity: Sparsity) -> Array:
+    def _make(self, name: str, recipe: Recipe, sparsity: Sparsity, call: Call) -> Array:
+        shape, dtype = call.shape_of(name), call.format_of(name)
         if recipe.kind == "file":
             array = read_stored(self._folder, recipe, dtype)
             if hashing.bytes_sha256(array) != recipe.sha256:
                 raise InputError(f"{recipe.file}: `{name}` is no longer the tensor that the jobs were made from")
             return (array.mT if recipe.transposed else array).reshape(shape)
-        if is_drawn_transposed(name, shape) and recipe.kind != "values":
+        if call.is_drawn_transposed(name) and recipe.kind != "values":
             return generate(recipe, (*shape[:-2], shape[-1], shape[-2]), FORMATS[dtype]).mT
         return generate(recipe, shape, FORMATS[dtype], sparsity)
-
-
-def is_drawn_transposed(name: str, shape: tuple[int, ...]) -> bool:
-    """`b` and what goes with it are drawn as an n x k weight, so that a wider `b` extends a narrower one."""
-    return shaped_like(name) == "b" and len(shape) > 1
 
 
 def _resized(array: Array, shape: tuple[int, ...]) -> Array:
@@ -126,3 +118,17 @@ def _resized(array: Array, shape: tuple[int, ...]) -> Array:
     resized = np.zeros_like(array, shape=shape)
     resized[shared] = array[shared]
     return resized
+
+
+def read_stored(folder: Path, recipe: Recipe, dtype: str | None) -> Array:
+    """Before any transposing. With no `dtype`, the tensor's own format will do."""
+    if recipe.unpacking:
+        tensors, _ = unpacked(folder / recipe.file, recipe.unpacking)
+        if recipe.tensor not in tensors:
+            raise InputError(f"{recipe.file}: no longer gives `{recipe.tensor}`")
+        tensor = tensors[recipe.tensor]
+    else:
+        tensor = load_tensor(folder / recipe.file, recipe.tensor or None)
+    if dtype is not None and tensor.dtype != FORMATS[dtype]:
+        raise InputError(f"{Path(recipe.file).name} holds {name_of(tensor.dtype)}, but the problem needs {dtype}")
+    return tensor

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gemmrepro import atomic
-from gemmrepro.core.generators import Recipe, Unpacking
+from gemmrepro.core.call import Call
+from gemmrepro.core.generators import Recipe, Sparsity, Unpacking
 from gemmrepro.errors import require_version
 from gemmrepro.judge.operation import Operation
 from gemmrepro.judge.steps import ONLY_IF_ALLOWED
@@ -18,6 +19,12 @@ from gemmrepro.products.operation import PRODUCT
 VERSION = 2
 
 Axes = dict[str, Any]
+
+_OPERATIONS: dict[type[Call], Operation[Any]] = {Problem: PRODUCT}  # by the class of their calls
+
+
+def operation_of(call: Call) -> Operation[Any]:
+    return _OPERATIONS[type(call)]
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Implementation:
 @dataclass(frozen=True)
 class Point:
     name: str
-    axes: Axes  # the sizes, and the sparsity of `a` if it has one
+    axes: Axes  # the sizes, and the sparsity if it has one
     keep: bool = False  # keep its outputs even if they show nothing
     unsupported: dict[str, str] = field(default_factory=dict)  # implementation: reason
 
@@ -54,19 +61,21 @@ class Series:
 
     variant: str
     digest: str  # of all that makes the inputs but the axes
-    problem: Problem
+    problem: Call
     recipes: dict[str, Recipe]
     implementations: list[Implementation]
     points: list[Point]
 
     @property
-    def operation(self) -> Operation[Problem]:
-        return PRODUCT
+    def operation(self) -> Operation[Any]:
+        return operation_of(self.problem)
 
-    def problem_at(self, point: Point, implementation: Implementation | None = None) -> Problem:
-        sizes = {axis: point.axes[axis] for axis in self.operation.axes if axis in point.axes}
-        problem = self.problem.resized(sizes | (implementation.resize if implementation else {}))
-        return replace(problem, two_of_four=point.axes.get("sparsity") == "2:4")
+    def problem_at(self, point: Point, implementation: Implementation | None = None) -> Call:
+        return self.problem.at(point.axes | (implementation.resize if implementation else {}))
+
+    def sparsity_of(self, name: str, point: Point) -> Sparsity:
+        sparsity: Sparsity = point.axes.get("sparsity", 0) if name == self.problem.pruned else 0
+        return sparsity
 
 
 @dataclass(frozen=True)

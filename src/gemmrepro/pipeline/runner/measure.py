@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 
 import numpy as np
 
+from gemmrepro.core.call import Call
 from gemmrepro.core.difference import difference
 from gemmrepro.core.formats import Array
 from gemmrepro.core.hashing import bytes_sha256
@@ -18,7 +19,6 @@ from gemmrepro.pipeline.runner.privacy import public_reason
 from gemmrepro.pipeline.runner.records import Message, Output, PointRecord, Result
 from gemmrepro.pipeline.runner.worker import Reply
 from gemmrepro.pipeline.runner.worker_pool import WorkerPool, not_run
-from gemmrepro.products.call import Problem
 
 # The screen of an output, if an earlier run has it.
 KnownScreen = Callable[[Key], Judgement | None]
@@ -92,10 +92,11 @@ def _screen(tensors: Tensors, out: Array, allowed: tuple[str, ...]) -> Judgement
     return replace(screen, element=None, tolerance=None) if screen.verdict == "rounding" else screen
 
 
-def padding_sum(out: Array, problem: Problem) -> float | None:
-    added = (out[..., problem.m :, :], out[..., : problem.m, problem.n :])
+def padding_sum(out: Array, call: Call) -> float | None:
+    """Of the magnitudes in the part of `out` that lies beyond the call's own output. None if there is no such part."""
+    own = [slice(size) for size in call.out_shape]
+    added = [out[(*own[:axis], slice(size, None))] for axis, size in enumerate(call.out_shape)]
     if not any(block.size for block in added):
         return None
-    return float(
-        sum(np.abs(block.astype(np.complex128 if problem.is_complex else np.float64)).sum() for block in added)
-    )
+    wide = np.complex128 if out.dtype.kind == "c" else np.float64
+    return float(sum(np.abs(block.astype(wide)).sum() for block in added))

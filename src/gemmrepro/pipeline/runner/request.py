@@ -1,8 +1,4 @@
-"""A job as a worker reads it: sizes, and files that hold the operands as they lie in memory.
-
-An operand that is one number is `NAME=0.5`, and `numbers` lists those that the problem has. One that is a tensor is
-`NAME=PATH`, with `NAME.dtype` and `NAME.shape`, and `tensors` lists those. docs/backends.md has every field.
-"""
+"""A job as a worker reads it: the operation's fields, and files that hold the tensors as they lie in memory."""
 
 import math
 import uuid
@@ -12,55 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
-from gemmrepro.core.call import Storage
+from gemmrepro.core.call import Call, Storage
 from gemmrepro.core.formats import Array, is_integer, name_of
 from gemmrepro.pipeline.runner.inputs import Tensor, Tensors
-from gemmrepro.products.call import Problem
-from gemmrepro.products.operands import SIDES
 
 _MOST_GAPS_IN_A_FILE = 1 << 22  # elements; past this the worker spreads the lines itself, which is far quicker
 
 
-def request(problem: Problem, tensors: Tensors, scratch: Path) -> dict[str, str]:
-    files = {name: str(_buffer(tensors[name], problem.storage_of(name), scratch)) for name in problem.tensor_names}
-    spreads = {f"{side}.spread": _spread(tensors[side].array, problem.storage_of(side)) for side in SIDES}
-    return described(problem) | files | {name: _spelled(spread) for name, spread in spreads.items() if spread}
-
-
-def described(problem: Problem) -> dict[str, str]:
-    """All of a request but the paths of its files."""
-    fields: dict[str, object] = {
-        "m": problem.m,
-        "n": problem.n,
-        "k": problem.k,
-        "batch": problem.batch,
-        "dtype": problem.dtype,
-        "out_dtype": problem.out_dtype,
-        "out.shape": problem.out_shape,
-        "two_of_four": 1 if problem.two_of_four else None,
-        "groups_cut": problem.groups_cut,
-        "alpha": problem.alpha,
-        "beta": problem.beta,
-        "numbers": sorted(problem.numbers),
-        "tensors": problem.tensor_names,
-        "settings": list(problem.settings()),
-    }
-    fields |= problem.numbers | problem.settings()
-    for name in problem.tensor_names:
-        fields |= {f"{name}.dtype": problem.format_of(name), f"{name}.shape": problem.shape_of(name)}
-    for name, extra in problem.extras.items():
-        fields[f"{name}.per"] = extra.per
-    for name in SIDES:
-        storage = problem.storage_of(name)
-        batch_stride, row_stride, column_stride = storage.strides(*problem.shape_of(name)[-2:])
-        fields |= {
-            f"{name}.batch_stride": 0 if name == "b" and problem.shared_b else batch_stride,
-            f"{name}.row_stride": row_stride,
-            f"{name}.column_stride": column_stride,
-            f"{name}.offset": storage.offset,
-            f"{name}.layout": storage.layout,
-        }
-    return {name: _spelled(value) for name, value in fields.items() if value is not None}
+def request(call: Call, tensors: Tensors, scratch: Path) -> dict[str, str]:
+    fields = tensors.operation.request_fields(call)
+    fields |= {name: _buffer(tensors[name], call.storage_of(name), scratch) for name in call.tensor_names}
+    for name in call.tensor_names:
+        if spread := _spread(tensors[name].array, call.storage_of(name)):
+            fields[f"{name}.spread"] = spread
+    return {name: _spelled(value) for name, value in fields.items()}
 
 
 def laid_out(array: Array, storage: Storage) -> Array:

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmrepro.core.call import Call
 from gemmrepro.core.files import load_tensor
 from gemmrepro.core.formats import FORMATS, Array, name_of
 from gemmrepro.errors import InputError, UnimportableCode
@@ -26,7 +27,6 @@ from gemmrepro.pipeline.runner.orphans import CleanupProcess
 from gemmrepro.pipeline.runner.records import Loads
 from gemmrepro.pipeline.runner.request import request
 from gemmrepro.pipeline.runner.worker import HUNTING, LOADED, Reply, Worker, failed
-from gemmrepro.products.call import Problem
 
 Launches = Mapping[str, Launch | Unavailable]
 
@@ -58,7 +58,7 @@ class WorkerPool:
             reply, out = self._builtin(job, tensors)
         else:
             reply, out = self._in_worker(job, tensors, timed)
-        return reply, None if out is None else _cleared_outside_groups(out, tensors.problem)
+        return reply, None if out is None else _cleared_where_unwritten(out, tensors.problem)
 
     def _in_worker(self, job: Implementation, tensors: Tensors, timed: int) -> tuple[Reply, Array | None]:
         problem, path = tensors.problem, self._scratch / uuid.uuid4().hex
@@ -178,10 +178,10 @@ def not_run(why: Unavailable) -> Reply:
     return {"status": why.status, "reason": why.reason, "own_words": True}
 
 
-def _cleared_outside_groups(out: Array, problem: Problem) -> Array:
-    """Lines past the last group are never written, by design. What was in memory must not count as a result."""
-    if problem.group_ends is None or problem.groups_cut == "k":
+def _cleared_where_unwritten(out: Array, call: Call) -> Array:
+    """What was in memory there must not count as a result."""
+    if call.unwritten is None:
         return out
-    cleared, end = np.array(out), problem.group_ends[-1]
-    cleared[np.s_[end:] if problem.groups_cut == "m" else np.s_[:, end:]] = 0
+    cleared = np.array(out)
+    cleared[call.unwritten] = 0
     return cleared

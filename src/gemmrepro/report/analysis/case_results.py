@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from gemmrepro.judge.passing import decide
 from gemmrepro.pipeline.backends import Backend
+from gemmrepro.pipeline.backends.base import OWN_SIZES
 from gemmrepro.pipeline.backends.builtin import Model
 from gemmrepro.pipeline.cases.case import Case
 from gemmrepro.pipeline.cases.symptom import Observation
@@ -280,7 +281,7 @@ def _without_padding(results: pd.DataFrame) -> pd.DataFrame:
     if padded.empty:
         return results
     settings = [json.loads(text) for text in padded["settings"]]
-    for axis in ("m", "n"):
+    for axis in sorted(OWN_SIZES):
         padded_size = pd.Series([each.get(axis, 0) for each in settings], padded.index)
         results.loc[padded.index, "mean_error"] *= (padded_size / padded[axis]).clip(lower=1)
     return results

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from gemmrepro import atomic
-from gemmrepro.core.formats import Array, differ, interleaved, is_integer, round_to, widen
+from gemmrepro.core.call import Call
+from gemmrepro.core.formats import Array
 from gemmrepro.pipeline.cases.case import Case
 from gemmrepro.pipeline.results.runs import StoredRun, run_path, store_of
 from gemmrepro.pipeline.runner.inputs import Inputs
+from gemmrepro.pipeline.runner.jobs import operation_of
 from gemmrepro.pipeline.runner.records import Run
-from gemmrepro.products.complex import as_real, is_complex
-from gemmrepro.products.exact import quick_exact
-from gemmrepro.products.groups import cut_axis, split_groups
-from gemmrepro.products.operands import Operands
-from gemmrepro.products.product import Product
 from gemmrepro.report.analysis.result import ResultRow
 
 VERSION = 1  # keys cached maps
@@ -30,7 +26,7 @@ _MOST_BLOCKS = (128, 16)  # along the output's longer side, and its shorter one
 @dataclass(frozen=True)
 class ErrorMap:
     output_sha256: str
-    shape: list[int]  # rows, columns; batches, and groups that cut k, are laid over each other
+    shape: list[int]  # rows, columns; any leading dimensions are laid over each other
     block: list[int]
     errors: list[list[float]]  # infinite where a NaN or an infinity is out of place
 
@@ -48,46 +44,18 @@ def error_map(case: Case, result: ResultRow, results: Path, recorded: Path | Non
     tensors = Inputs(Path(case.jobs.folder)).of(series, point, job)
     out = store.get(output, tensors)
     assert out is not None
-    return map_of(tensors.operands(), out, output.sha256)
+    return map_of(tensors.call(), out, output.sha256)
 
 
-def map_of(operands: Operands, out: Array, output_sha256: str) -> ErrorMap:
+def map_of(call: Call, out: Array, output_sha256: str) -> ErrorMap:
     """Blocks are powers of two, as a kernel's tiles are, so that a periodic fault stays in sight."""
     shape = list(out.shape[-2:])
     most = _MOST_BLOCKS if shape[0] > shape[1] else _MOST_BLOCKS[::-1]
     block = [1 << (math.ceil(size / limit) - 1).bit_length() for size, limit in zip(shape, most, strict=True)]
     errors = np.zeros([math.ceil(size / step) for size, step in zip(shape, block, strict=True)])
-    rows, columns = (np.arange(size) // step for size, step in zip(shape, block, strict=True))
-    for product, its_rows, its_columns in _plain_products(operands, out, rows, columns):
-        for region in product.tiles():
-            blocks = np.ix_(its_rows[region.rows], its_columns[region.columns])
-            np.maximum.at(errors, blocks, _errors(product.take(region)).max(axis=0))
+    for piece in operation_of(call).errors(call, out):
+        np.maximum.at(errors, np.ix_(piece.rows // block[0], piece.columns // block[1]), piece.errors)
     return ErrorMap(output_sha256, shape, block, errors.tolist())
-
-
-def _plain_products(
-    operands: Operands, out: Array, rows: Array, columns: Array
-) -> Iterator[tuple[Product, Array, Array]]:
-    """The real, ungrouped products that make up `out`, and which of `rows` and `columns` each of their lines is."""
-    if operands.group_ends is not None:
-        axis = cut_axis(operands)
-        for group in split_groups(operands):
-            its_rows = rows[group.start : group.end] if axis == "m" else rows
-            its_columns = columns[group.start : group.end] if axis == "n" else columns
-            yield from _plain_products(group.operands, out[group.place], its_rows, its_columns)
-    elif is_complex(operands):
-        yield Product.of(as_real(operands), interleaved(out)), rows, columns.repeat(2)
-    else:
-        yield Product.of(operands, out), rows, columns
-
-
-def _errors(piece: Product) -> Array:
-    out = piece.tensors["out"]
-    with np.errstate(all="ignore"):
-        exact, got = quick_exact(piece), widen(out)
-        rounded = exact if is_integer(out.dtype) else widen(round_to(exact, out.dtype))
-        finite = np.isfinite(got) & np.isfinite(rounded)
-        return np.where(finite, np.abs(got - exact), np.where(differ(got, rounded), np.inf, 0))
 
 
 def cached_error_map(case: Case, results: Path, recorded: Path | None, result: ResultRow) -> ErrorMap | None:

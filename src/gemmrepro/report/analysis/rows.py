@@ -18,6 +18,7 @@ from gemmrepro.pipeline.runner.records import Output, PointRecord, Result
 
 EXACT = "exact product"  # the right side of a comparison, where the symptom names one implementation
 
+_FORMAT_COLUMNS = ("dtype", "b_dtype")  # of a call's first tensors
 _STALE = "the case has changed since this run; run it again"
 
 
@@ -63,8 +64,7 @@ def _job(case: Case, series: Series, job: Implementation, stored: StoredRun) -> 
         "settings": json.dumps(settings),
         "note": job.note,
         "ptx": bool(settings.get("ptx")),
-        "dtype": series.problem.dtype,
-        "b_dtype": series.problem.format_of("b"),
+        **dict(zip(_FORMAT_COLUMNS, map(series.problem.format_of, series.problem.tensor_names), strict=False)),
         "out_dtype": series.problem.out_dtype,
         "run_id": header.run_id or None,
         "date": header.date or None,

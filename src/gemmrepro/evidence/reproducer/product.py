@@ -1,4 +1,4 @@
-"""How a reproducer makes each operand, and lays it out for each call."""
+"""What a product's templates need of its tensors: how each is made and laid out, and which elements are compared."""
 
 import json
 import math
@@ -10,10 +10,12 @@ import numpy as np
 from gemmrepro.core.call import Storage
 from gemmrepro.core.formats import FORMATS
 from gemmrepro.core.generators import Recipe
-from gemmrepro.pipeline.runner.inputs import is_drawn_transposed
+from gemmrepro.evidence.reproducer.trial import CannotReproduce
 from gemmrepro.pipeline.runner.jobs import Point, Series
-from gemmrepro.products.call import Problem
+from gemmrepro.products.call import Problem, as_problem
 from gemmrepro.products.operands import shaped_like
+
+_CHECKED_TERMS = 1 << 31  # of the exact product, which one CPU core adds in a few seconds
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,7 @@ class MadeOperand:
     shape: tuple[int, ...]
     sparsity: int | str
     folder: Path
-
-    @property
-    def is_made_transposed(self) -> bool:
-        return is_drawn_transposed(self.name, self.shape)
+    is_made_transposed: bool
 
     @property
     def is_drawn(self) -> bool:
@@ -112,12 +111,12 @@ class Placed:
 
 
 def operands(series: Series, point: Point, folder: Path) -> list[MadeOperand]:
-    problem, made = series.problem_at(point), []
+    problem, made = as_problem(series.problem_at(point)), []
     for name, recipe in series.recipes.items():
         shape = _shape(problem, name)
         sizes, dtype = _size_names(problem, name, shape), problem.format_of(name)
-        sparsity = point.axes.get("sparsity", 0) if name == "a" else 0
-        made.append(MadeOperand(name, recipe, dtype, sizes, shape, sparsity, folder))
+        sparsity, is_transposed = series.sparsity_of(name, point), problem.is_drawn_transposed(name)
+        made.append(MadeOperand(name, recipe, dtype, sizes, shape, sparsity, folder, is_transposed))
     return made
 
 
@@ -131,10 +130,28 @@ def swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _shape(problem: Problem, name: str) -> tuple[int, ...]:
     shape = problem.shape_of(name)
-    return swapped(shape) if is_drawn_transposed(name, shape) else shape
+    return swapped(shape) if problem.is_drawn_transposed(name) else shape
 
 
 def _size_names(problem: Problem, name: str, shape: tuple[int, ...]) -> list[str]:
     """`batch`, `m`, `n` or `k` wherever a size is that one, and else the number."""
     axes = ["batch", *{"a": "mk", "b": "nk"}.get(shaped_like(name), "mn")][3 - len(shape) :]
     return [axis if getattr(problem, axis) == size else str(size) for axis, size in zip(axes, shape, strict=True)]
+
+
+def shared_lines(problems: list[Problem]) -> list[int]:
+    """How many rows and columns all of their outputs have."""
+    return [min(each.m for each in problems), min(each.n for each in problems)]
+
+
+def checked_ranges(problem: Problem, resized: Problem, index: list[int], only: bool) -> list[range]:
+    """The batches, rows and columns to compare with the exact product: all, or as many round `index` as is quick."""
+    sizes = [(1, *problem.out_shape)[-3], min(problem.m, resized.m), min(problem.n, resized.n)]
+    if any(place >= size for place, size in zip(index, sizes, strict=True)):
+        raise CannotReproduce("the wrong element lies in the padding")
+    room, ranges = 1 if only else max(_CHECKED_TERMS // max(problem.k, 1), 1), list[range]()
+    for place, size in zip(index[::-1], sizes[::-1], strict=True):
+        count = min(size, room)
+        first, room = min(place, size - count), room // count
+        ranges.insert(0, range(first, first + count))
+    return ranges

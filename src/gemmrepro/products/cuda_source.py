@@ -1,14 +1,13 @@
-"""The exact product as C++ expressions, over the vectors of doubles in which a reproducer makes its inputs."""
+"""The lines of a CUDA reproducer that define `exact`: one element in C++, from the inputs as vectors of doubles."""
 
 import math
-from typing import NamedTuple
 
-from gemmrepro.pipeline.runner.inputs import is_drawn_transposed
+from gemmrepro.errors import InputError
 from gemmrepro.products.call import Per, Problem
 from gemmrepro.products.operands import SIDES, Side, shaped_like
 
-# Of `x`, as products/activations.py defines them.
-ACTIVATIONS = {
+# Of `x`, as activations.py defines them.
+_ACTIVATIONS = {
     "relu": "(x <= 0 ? 0 : x)",
     "gelu": "x / 2 * std::erfc(-x / std::sqrt(2.0))",
     "gelu-tanh": "x / (1 + std::exp(-2 * std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)))",
@@ -27,20 +26,26 @@ _VARIES: dict[Per, tuple[bool, bool]] = {
 }
 
 
-class ExactElement(NamedTuple):
-    term: str  # one of the k that make `sum`
-    x: str  # from `sum`: what the activation gets
-    out: str  # from `x`
+def cuda_lines(problem: Problem) -> list[str]:
+    if problem.group_ends is not None:
+        raise InputError("none is written in CUDA for grouped products")
+    if problem.activation and problem.activation not in _ACTIVATIONS:
+        raise InputError(f"none is written in CUDA for {problem.activation}")
+    term = " * ".join(_factor(problem, side) for side in SIDES)
+    body = ["double sum = 0;", f"for (long l = 0; l < k; ++l) sum += {term};", *_epilogue(problem)]
+    batch = "" if problem.batch is None else "long p, "
+    return [f"auto exact = [&]({batch}long i, long j) {{", *(f"    {line}" for line in body), "};"]
 
 
-def exact_element(problem: Problem) -> ExactElement:
+def _epilogue(problem: Problem) -> list[str]:
+    """The lines that return the result, from `sum`."""
     x = _times("sum", problem, "alpha")
     if problem.has("c"):
         x += " + " + _times(_value(problem, "c"), problem, "beta")
     if problem.has("bias"):
         x += " + " + _value(problem, "bias")
-    out = ACTIVATIONS[problem.activation] if problem.activation else "x"
-    return ExactElement(" * ".join(_factor(problem, side) for side in SIDES), x, _times(out, problem, "scale_out"))
+    out = _times(_ACTIVATIONS[problem.activation] if problem.activation else "x", problem, "scale_out")
+    return [f"return {x};"] if out == "x" else [f"const double x = {x};", f"return {out};"]
 
 
 def _factor(problem: Problem, side: Side) -> str:
@@ -75,7 +80,7 @@ def _index(problem: Problem, name: str) -> str:
     for variable, count, size, varies in zip(_INDICES[like], counts, block, _VARIES[per], strict=True):
         if varies:
             axes.append((variable, _SIZES[variable]) if size == 1 else (f"{variable} / {size}", str(count)))
-    if is_drawn_transposed(name, shape):
+    if problem.is_drawn_transposed(name):
         axes.reverse()
     if len(shape) == 3:
         axes.insert(0, ("p", str(batches)))

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from gemmrepro.core.formats import FORMATS
-from gemmrepro.evidence.reproducer.excerpt import excerpt
-from gemmrepro.pipeline.runner.inputs import is_drawn_transposed
+from gemmrepro.excerpt import excerpt
 from gemmrepro.products import activations
 from gemmrepro.products.call import Problem
 from gemmrepro.products.operands import OPERANDS, SIDES, Side
@@ -19,7 +18,7 @@ _CUTS = {
 }
 
 
-def exact_lines(problem: Problem) -> list[str]:
+def python_lines(problem: Problem) -> list[str]:
     lines = []
     if problem.activation:
         function = activations.ACTIVATIONS[problem.activation].function.__name__
@@ -73,7 +72,7 @@ def _value(problem: Problem, name: str) -> str:
     text, shape, like = name, problem.shape_of(name), OPERANDS[name].shaped_like
     if problem.groups_cut and len(shape) == 3:
         text += "[group]"
-    if is_drawn_transposed(name, shape):
+    if problem.is_drawn_transposed(name):
         text += ".swapaxes(-1, -2)"
     if name not in SIDES and problem.extras[name].per == "block":
         rows, columns = problem.settings()[f"block_{like}"]
