@@ -15,10 +15,10 @@ from gemmrepro.ownership import require_ours
 from gemmrepro.pipeline.cases.case import load_case
 from gemmrepro.pipeline.cases.fields import size_range
 from gemmrepro.pipeline.hunts import hunts
-from gemmrepro.pipeline.hunts.case_targets import targets_of
+from gemmrepro.pipeline.hunts.product.case_targets import targets_of
+from gemmrepro.pipeline.hunts.product.stock import stock_targets
+from gemmrepro.pipeline.hunts.product.target import HUGE_STRIDES, REFUSAL_NAMES
 from gemmrepro.pipeline.hunts.side_by_side import Budget, usual_workers
-from gemmrepro.pipeline.hunts.stock import stock_targets
-from gemmrepro.pipeline.hunts.target import HUGE_STRIDES, REFUSAL_NAMES
 from gemmrepro.pipeline.results.hunts import Hunt
 from gemmrepro.pipeline.runner.machine import probe
 from gemmrepro.pipeline.toolkits.config import HOST

@@ -8,7 +8,7 @@ import typer
 from gemmrepro.checking.wording import labelled, places
 from gemmrepro.cli.status import Exit
 from gemmrepro.pipeline.cases.case import load_case
-from gemmrepro.pipeline.hunts import probes
+from gemmrepro.pipeline.hunts.product import probes
 from gemmrepro.pipeline.hunts.subjects import started_workers, subjects
 from gemmrepro.pipeline.toolkits.config import HOST
 from gemmrepro.pipeline.toolkits.project import Project

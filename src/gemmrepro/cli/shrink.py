@@ -9,9 +9,7 @@ from gemmrepro.checking.wording import labelled
 from gemmrepro.cli.probe import At, CaseArgument, Implementation, Toolkit
 from gemmrepro.cli.status import Exit
 from gemmrepro.pipeline.cases.case import load_case
-from gemmrepro.pipeline.hunts.case_shrinking import Shrinker
-from gemmrepro.pipeline.hunts.reduced import Reduced
-from gemmrepro.pipeline.hunts.small_case import write_small_case
+from gemmrepro.pipeline.hunts.shrinking import Shrinker, write_small_case
 from gemmrepro.pipeline.hunts.subjects import started_workers, subjects
 from gemmrepro.pipeline.toolkits.config import HOST
 from gemmrepro.pipeline.toolkits.project import Project
@@ -49,9 +47,6 @@ def shrink(
         small, failure, finished = shrinker.shrink(first, seconds)
     path = write_small_case(output or file.with_name(f"{file.stem}-small.yaml"), case, shrinker, small, failure)
     ending = "" if finished else "; out of time"
-    print(f"Shrunk from {_shape(shrinker.start)} to {_shape(small)} in {running.calls} calls{ending}")
+    before, after = spell_shape(shrinker.start.shape), spell_shape(small.shape)
+    print(f"Shrunk from {before} to {after} in {running.calls} calls{ending}")
     print(f"{labelled({'cause': failure.cause})}\nWrote {path}")
-
-
-def _shape(reduced: Reduced) -> str:
-    return spell_shape((*reduced.problem.out_shape, reduced.problem.k))

@@ -14,7 +14,7 @@ from gemmrepro.evidence.reproducer.trial import Trial
 from gemmrepro.pipeline.backends.torch import CALLS_SOURCE
 from gemmrepro.pipeline.backends.torch.limits import CALLS, default_call
 from gemmrepro.pipeline.cases.case import case_from, load_case
-from gemmrepro.pipeline.cases.saving import describe_problem
+from gemmrepro.pipeline.cases.product.saving import describe_problem
 from gemmrepro.pipeline.runner.inputs import Inputs
 from gemmrepro.pipeline.runner.machine import probe
 from gemmrepro.products.exact import exact

@@ -6,7 +6,7 @@ import pytest
 from gemmrepro.hunting.product.oracle import expected_output
 from gemmrepro.pipeline.backends.torch.limits import CALLS
 from gemmrepro.pipeline.cases.case import load_case
-from gemmrepro.pipeline.hunts.stock import stock_targets
+from gemmrepro.pipeline.hunts.product.stock import stock_targets
 from gemmrepro.products.exact import exact
 from gemmrepro.products.promises import TORCH_FP8
 

@@ -9,7 +9,7 @@ from gemmrepro.errors import InputError
 from gemmrepro.evidence.bundle.manifest import Layouts
 from gemmrepro.pipeline.cases.document import validate_document
 from gemmrepro.pipeline.cases.model import CaseDocument
-from gemmrepro.pipeline.cases.problem import Sweeps
+from gemmrepro.pipeline.cases.product.problem import Sweeps
 from gemmrepro.pipeline.runner.jobs import Implementation, Point, Series
 
 ZIP_BYTES = 25_000_000  # what GitHub takes as an attachment

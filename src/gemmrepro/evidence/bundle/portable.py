@@ -21,7 +21,7 @@ from gemmrepro.pipeline.backends.python import with_numbers
 from gemmrepro.pipeline.backends.user_code import UserCode
 from gemmrepro.pipeline.cases.case import Case
 from gemmrepro.pipeline.cases.document import read_document
-from gemmrepro.pipeline.cases.model import DATA
+from gemmrepro.pipeline.cases.product.operands import DATA
 from gemmrepro.pipeline.runner.inputs import read_stored
 
 

@@ -10,8 +10,9 @@ from typing import Any
 from gemmrepro.pipeline.backends.base import OWN_SIZES
 from gemmrepro.pipeline.backends.builtin import Attached, Model
 from gemmrepro.pipeline.cases.document import read_document, validate_document
-from gemmrepro.pipeline.cases.model import DATA, CaseDocument, Variant
-from gemmrepro.pipeline.cases.problem import Sweeps
+from gemmrepro.pipeline.cases.model import CaseDocument, Variant
+from gemmrepro.pipeline.cases.product.operands import DATA
+from gemmrepro.pipeline.cases.product.problem import Sweeps
 from gemmrepro.pipeline.cases.series import Backends, at_field, backends_of, series_of
 from gemmrepro.pipeline.cases.symptom import Allclose, Observation, Symptom
 from gemmrepro.pipeline.runner.jobs import JobList, Point, Series

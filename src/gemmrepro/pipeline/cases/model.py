@@ -2,27 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StringConstraints, create_model
+from pydantic import Field, StringConstraints
 
 from gemmrepro.pipeline.backends import AnyBackend
-from gemmrepro.pipeline.cases.checkpoint import Checkpoint
 from gemmrepro.pipeline.cases.fields import Name, Section
-from gemmrepro.pipeline.cases.problem import Sweeps
-from gemmrepro.pipeline.cases.source import ExtraSource, Matrix
+from gemmrepro.pipeline.cases.product.checkpoint import Checkpoint
+from gemmrepro.pipeline.cases.product.operands import Extras, Matrix
+from gemmrepro.pipeline.cases.product.problem import Sweeps
 from gemmrepro.pipeline.cases.symptom import Symptom
-from gemmrepro.products.operands import OPERANDS, SIDES
 
-VERSION = 3  # the one that is written. Earlier versions have fewer fields, and one other default: see `plain_problem`
+VERSION = (
+    3  # the one that is written. Earlier versions have fewer fields, and one other default: see product/problem.py
+)
 
 Changes = dict[Name, dict[str, Any]]  # implementation: the options to replace
-
-# The operands whose values a case can draw or read from a file. It lists `group_ends` in its `problem`.
-DATA = [name for name, row in OPERANDS.items() if row.shaped_like != "groups"]
-
-_FIELDS: dict[str, Any] = {
-    name: (ExtraSource | None, Field(None, description=OPERANDS[name].help)) for name in DATA if name not in SIDES
-}
-_Extras = create_model("Extras", __base__=Section, **_FIELDS)
 
 
 class Ticket(Section):
@@ -32,7 +25,7 @@ class Ticket(Section):
     summary: str = Field("", description="What the ticket reports, in a sentence or two.")
 
 
-class Variant(_Extras):
+class Variant(Extras):
     """The same case with other sizes, data or settings."""
 
     label: str = Field("", description="What sets it apart, for the report.")
@@ -43,7 +36,7 @@ class Variant(_Extras):
     only: list[Name] | None = Field(None, min_length=1, description="The implementations to run; by default all.")
 
 
-class CaseDocument(_Extras):
+class CaseDocument(Extras):
     version: Literal[1, 2, 3]
     title: str = Field(min_length=1, max_length=300)
     ticket: Ticket = Ticket()

@@ -18,11 +18,11 @@ from gemmrepro.pipeline.backends.base import OWN_SIZES, WITH_SECRETS
 from gemmrepro.pipeline.backends.builtin import Attached
 from gemmrepro.pipeline.backends.user_code import UserCode
 from gemmrepro.pipeline.cases.document import explain
-from gemmrepro.pipeline.cases.model import DATA, CaseDocument, Changes, Variant
-from gemmrepro.pipeline.cases.operation import plain_problem, require_whole_operation
-from gemmrepro.pipeline.cases.problem import NUMBERS, Sweeps, point_name
-from gemmrepro.pipeline.cases.source import ExtraSource, Matrix, Source
-from gemmrepro.pipeline.runner.jobs import Implementation, Point, Series
+from gemmrepro.pipeline.cases.model import CaseDocument, Changes, Variant
+from gemmrepro.pipeline.cases.product.operands import DATA, Matrix
+from gemmrepro.pipeline.cases.product.problem import NUMBERS, Sweeps, problem_of, require_resizable, unsized
+from gemmrepro.pipeline.cases.source import Source
+from gemmrepro.pipeline.runner.jobs import Axes, Implementation, Point, Series
 from gemmrepro.pipeline.runner.program import Program
 from gemmrepro.products.call import Problem
 
@@ -66,17 +66,11 @@ def series_of(
         as_tensors = {key: None for key in NUMBERS if getattr(variant, key)}
         sweeps = _merged(document.problem, as_tensors | variant.problem, Sweeps, path)
     sources = sources_of(document, variant)
-    with at_field(path, f"{prefix}problem"):
-        problem = plain_problem(sweeps, sources, document.version)
-    for key, source in sources.items():
-        if isinstance(source, ExtraSource):
-            with at_field(path, prefix + key):
-                problem = source.added_to(problem, key)
-    with at_field(path, f"{prefix}problem"):
-        require_whole_operation(problem)
+    problem = problem_of(sweeps, sources, document.version, lambda field: at_field(path, prefix + field))
     for (key, _), backend in backends.items():
-        if (backend.m or backend.n) and (problem.groups_cut or problem.is_gated):
-            raise InputError(f"{path}: implementations.{key}: its own `m` or `n` would move the groups or the gates")
+        if backend.model_dump(include=OWN_SIZES, exclude_none=True):
+            with at_field(path, f"implementations.{key}"):
+                require_resizable(problem)
     programs = {key: backend.program(problem) for key, backend in backends.items()}
     jobs = [_implementation(*key, backend, programs[key], problem) for key, backend in backends.items()]
     series = Series(name, "", problem, {}, jobs, [Point(point_name(name, axes), axes) for axes in sweeps.points()])
@@ -89,12 +83,12 @@ def series_of(
             _require_room(source, {p.shape_of(key) for p in problems + resized})
             recipes[key] = source.recipe(key, problem.format_of(key), {p.shape_of(key) for p in problems})
     with at_field(path, f"{prefix}problem"):
-        _require_room(Source(), {p.out_shape for p in problems + resized})
-        if sweeps.sparsity not in (None, ["2:4"]) and recipes["a"].kind in ("values", "file"):
+        _require_room(None, {p.out_shape for p in problems + resized})
+        if sweeps.sparsity not in (None, ["2:4"]) and recipes[problem.pruned].kind in ("values", "file"):
             raise ValueError("a percent `sparsity` prunes generated values only; put the zeros in the data")
 
     tolerance = document.symptom and document.symptom.allclose and document.symptom.allclose.model_dump()
-    digest = _digest([_unsized(problem), {key: _given(asdict(r)) for key, r in recipes.items()}, tolerance])
+    digest = _digest([_given(unsized(problem)), {key: _given(asdict(r)) for key, r in recipes.items()}, tolerance])
     return replace(series, digest=digest, recipes=recipes), {program.key: program for program in programs.values()}
 
 
@@ -151,7 +145,7 @@ def _implementation(base: str, control: str, backend: Backend, program: Program,
     )
 
 
-def _require_room(source: Source, shapes: set[tuple[int, ...]]) -> None:
+def _require_room(source: Source | None, shapes: set[tuple[int, ...]]) -> None:
     for shape in shapes:
         size = math.prod(shape)
         if isinstance(source, Matrix):
@@ -163,16 +157,6 @@ def _require_room(source: Source, shapes: set[tuple[int, ...]]) -> None:
             raise ValueError(f"shape {list(shape)} needs more than the limit of 2^32 elements")
 
 
-def _unsized(problem: Problem) -> dict[str, Any]:
-    """The problem without its sizes. Stored runs have the digest of this, so its spelling must never change."""
-    fields = asdict(replace(problem, m=0, n=0, k=0, batch=None))
-    del fields["numbers"], fields["extras"]
-    fields |= {"alpha": problem.alpha, "beta": problem.beta} | problem.numbers
-    for name, extra in problem.extras.items():
-        fields[f"has_{name}"] = extra == problem.usual_extra(name) or asdict(extra)
-    return _given(fields)
-
-
 def _given(fields: dict[str, Any]) -> dict[str, Any]:
     """Without what is unset, so that a field added in a later release leaves the digests of stored runs valid."""
     return {name: value for name, value in fields.items() if value is not None and value is not False and value != ""}
@@ -180,3 +164,8 @@ def _given(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def point_name(variant: str, axes: Axes) -> str:
+    """Such as `m=128 n=4096 k=4096`, after the variant's name if there is one."""
+    return " ".join([variant, *(f"{axis}={value}" for axis, value in axes.items())]).strip()

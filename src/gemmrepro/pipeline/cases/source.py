@@ -1,6 +1,7 @@
-"""Where a tensor's values come from, and how they lie in memory."""
+"""Where a tensor's values come from."""
 
 import math
+from abc import abstractmethod
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -9,16 +10,12 @@ import ml_dtypes
 import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
-from gemmrepro.core.call import Storage
-from gemmrepro.core.formats import FORMATS, Array, interleaved, is_integer, name_of
+from gemmrepro.core.formats import FORMATS, Array, interleaved, is_integer
 from gemmrepro.core.generators import Kind, Recipe, Unpacking
 from gemmrepro.core.hashing import bytes_sha256
 from gemmrepro.pipeline.backends.base import CaseFile, SpelledPath
-from gemmrepro.pipeline.cases.fields import Format, Section
+from gemmrepro.pipeline.cases.fields import Section
 from gemmrepro.pipeline.runner.inputs import read_stored
-from gemmrepro.products.blocks import block_of
-from gemmrepro.products.call import Per, Problem
-from gemmrepro.products.operands import OPERAND_NAMES, OPERANDS, SIDES, Operands
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
@@ -95,15 +92,21 @@ class Source(Section):
             recipe, array = self._stored(dtype)
             self._require_shape(self.file.name, array.mT.shape if recipe.transposed else array.shape, shapes)
             return replace(recipe, file=self.file.spelling, sha256=bytes_sha256(array))
-        kind, given = next(((kind, getattr(self, kind)) for kind in self._kinds()), _usual_values(name, dtype))
+        kind, given = next(((kind, getattr(self, kind)) for kind in self._kinds()), self._usual_values(name, dtype))
         in_parts = FORMATS[dtype].kind == "c" and kind in ("constant", "values")
-        numbers = _numbers(given, np.complex128 if in_parts else np.float64)
+        numbers = numbers_in(given, np.complex128 if in_parts else np.float64)
         if kind == "values":
             self._require_shape("`values`", numbers.shape, shapes)
         numbers = interleaved(numbers.reshape(-1)) if in_parts else numbers.reshape(-1)
         _require_range(numbers, kind, dtype)
-        seed = OPERAND_NAMES.index(name) + 1 if self.seed is None else self.seed
+        seed = self._usual_seed(name) if self.seed is None else self.seed
         return Recipe(kind, tuple(numbers.tolist()), seed, self.generator, self.skip)
+
+    @abstractmethod
+    def _usual_values(self, name: str, dtype: str) -> tuple[Kind, Any]: ...
+
+    @abstractmethod
+    def _usual_seed(self, name: str) -> int: ...
 
     def _stored(self, dtype: str | None) -> tuple[Recipe, Array]:
         """The tensor as its file has it, and a recipe that names the file by its whole path."""
@@ -121,90 +124,21 @@ class Source(Section):
             raise ValueError(f"{what} has shape {list(shape)}, but the problem needs {list(other)}{hint}")
 
 
-class Matrix(Source):
-    layout: Literal["row", "column"] = Field("row", description="A linear layer's weight is a `column` b.")
-    stride: Count | None = Field(None, description="The leading dimension, for a view of a wider buffer.")
-    offset: Count = Field(0, description="Elements of the buffer before the first one.")
-
-    @property
-    def storage(self) -> Storage:
-        return Storage(self.layout, self.stride, self.offset)
-
-
-class ExtraSource(Source):
-    """An operand beside `a` and `b`. A factor that names no values is uniform in [0.5, 2)."""
-
-    dtype: Format | None = Field(None, description="By default the file's; the output's for c and bias; else fp32.")
-    per: Per | None = Field(None, description="What it has one value for, unless that is as usual or a file shows it.")
-    stacked: bool | None = Field(None, description="Whether each batch or group has values of its own.")
-
-    def added_to(self, problem: Problem, name: str) -> Problem:
-        """The problem with this operand. What the case does not say of its form is taken from its values."""
-        stated = self.model_dump(include={"dtype", "per", "stacked"}, exclude_none=True)
-        if self.file is not None:
-            recipe, array = self._stored(self.dtype)
-            stated["dtype"] = name_of(array.dtype)
-            problem = self._shaped(problem, name, stated, array.mT.shape if recipe.transposed else array.shape)
-        elif self.values is not None:
-            problem = self._shaped(problem, name, stated, _numbers(self.values, np.complex128).shape)
-        else:
-            problem = problem.with_extra(name, **stated)
-        like = OPERANDS[name].shaped_like
-        if problem.extras[name].per == "block" and f"block_{like}" not in problem.settings():
-            fix = f"give `block_{like}` in `problem`" if like in SIDES else "only a and b have blocks"
-            raise ValueError(f"`per: block` has no block; {fix}")
-        if problem.extras[name].stacked and not _can_be_stacked(problem, like):
-            raise ValueError(f"`stacked` needs groups, or batches that each have their own {like}")
-        return problem
-
-    def _shaped(self, problem: Problem, name: str, stated: dict[str, Any], shape: tuple[int, ...]) -> Problem:
-        """The first form that has that shape, beginning with the usual one."""
-        like = OPERANDS[name].shaped_like
-        forms = [{}, *({"per": per, "stacked": len(shape) == 3} for per in get_args(Per))]
-        for form in forms:
-            candidate = problem.with_extra(name, **form | stated)
-            has_its_block = candidate.extras[name].per != "block" or f"block_{like}" in problem.settings()
-            if has_its_block and self._fits(shape, candidate.shape_of(name)):
-                return candidate
-        if like in SIDES and f"block_{like}" not in problem.settings() and len(shape) > 1:
-            shapes = {side: problem.shape_of(side) for side in SIDES} | {name: shape}
-            operands = Operands.of({key: np.broadcast_to(0, each) for key, each in shapes.items()})
-            sizes = zip(block_of(operands, like), shape[-2:], shapes[like][-2:], strict=True)
-            block: Any = tuple(extent if count == 1 else size for size, count, extent in sizes)
-            return self._shaped(replace(problem, **{f"block_{like}": block}), name, stated, shape)
-        return problem.with_extra(name, **stated)  # `recipe` will say that it does not fit
-
-    def _fits(self, shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-        """A row or a column may be stored as a vector, and one number in any shape."""
-        is_vector = len(shape) == 1 and len(wanted) == 2 and 1 in wanted and math.prod(wanted) == shape[0]
-        return shape == wanted or is_vector or math.prod(shape) == math.prod(wanted) == 1
-
-
-def _can_be_stacked(problem: Problem, like: str) -> bool:
-    return problem.groups_cut is not None or (problem.batch is not None and not (like == "b" and problem.shared_b))
-
-
-def _usual_values(name: str, dtype: str) -> tuple[Kind, Any]:
-    if is_integer(FORMATS[dtype]):
-        return "integers", (OPERANDS[name].neutral or 0, min(9, _range(dtype)[1]))
-    return "uniform", (0.5, 2) if OPERANDS[name].neutral == 1 else (-1, 1)
-
-
-def _numbers(given: Any, kind: type[np.number]) -> Array:
+def numbers_in(given: Any, kind: type[np.number]) -> Array:
     try:
         return np.array(given, kind)
     except (ValueError, TypeError):
         raise ValueError("the values must be numbers that the format holds, in rows of equal length") from None
 
 
-def _range(dtype: str) -> tuple[float, float]:
+def range_of(dtype: str) -> tuple[float, float]:
     info: Any = ml_dtypes.iinfo if is_integer(FORMATS[dtype]) else ml_dtypes.finfo
     limits = info(FORMATS[dtype])
     return float(limits.min), float(limits.max)
 
 
 def _require_range(numbers: Array, kind: Kind, dtype: str) -> None:
-    lowest, highest = _range(dtype)
+    lowest, highest = range_of(dtype)
     if kind == "normal":
         numbers = numbers[0] + np.array([-6, 6]) * numbers[1]
     for number in numbers.tolist():

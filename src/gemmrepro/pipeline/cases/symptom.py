@@ -4,26 +4,10 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from gemmrepro.pipeline.cases.fields import Name, Section, Sparsities, Sweep
-from gemmrepro.pipeline.cases.problem import AXES
-from gemmrepro.pipeline.runner.jobs import Axes
+from gemmrepro.pipeline.cases.fields import Name, Section
+from gemmrepro.pipeline.cases.product.problem import At
 
 Metric = Literal["max_diff", "mean_diff", "sum_diff"]
-
-
-class At(Section):
-    """The ticket's own points. An axis that is left out matches every value."""
-
-    variant: str = ""
-    batch: Sweep | None = None
-    m: Sweep | None = None
-    n: Sweep | None = None
-    k: Sweep | None = None
-    sparsity: Sparsities | None = None
-
-    def matches(self, variant: str, axes: Axes) -> bool:
-        wanted = ((axes.get(axis), getattr(self, axis)) for axis in AXES)
-        return variant == self.variant and all(values is None or value in values for value, values in wanted)
 
 
 class Allclose(Section):

@@ -13,8 +13,8 @@ from typing import Any
 
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.space import SearchPoint
+from gemmrepro.pipeline.hunts.product.target import Target
 from gemmrepro.pipeline.hunts.side_by_side import Budget, Task, run_tasks
-from gemmrepro.pipeline.hunts.target import Target
 from gemmrepro.pipeline.results.hunts import Hunt, Searched, StoredFault
 from gemmrepro.pipeline.runner.launch import Launch, Unavailable
 from gemmrepro.pipeline.runner.machine import Machine

@@ -7,7 +7,7 @@ from functools import partial
 from gemmrepro.core.formats import Array
 from gemmrepro.hunting.running import CallResult
 from gemmrepro.hunting.space import SearchPoint
-from gemmrepro.pipeline.hunts.target import Target
+from gemmrepro.pipeline.hunts.product.target import Target
 from gemmrepro.pipeline.runner.inputs import Tensors
 from gemmrepro.pipeline.runner.jobs import Implementation
 from gemmrepro.pipeline.runner.privacy import public_reason

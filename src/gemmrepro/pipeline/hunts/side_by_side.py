@@ -29,7 +29,7 @@ from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.hunting.trials import SearchSettings
 from gemmrepro.machine import cores
 from gemmrepro.pipeline.hunts.in_worker import InWorker
-from gemmrepro.pipeline.hunts.target import Target
+from gemmrepro.pipeline.hunts.product.target import Target
 from gemmrepro.pipeline.results.hunts import Searched, StoredFault
 from gemmrepro.pipeline.runner.jobs import JobList
 from gemmrepro.pipeline.runner.launch import Launch

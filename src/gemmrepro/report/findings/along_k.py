@@ -2,12 +2,16 @@
 
 import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 
+from gemmrepro.hunting.product.quantities import splitting
+from gemmrepro.pipeline.runner.jobs import Axes
 from gemmrepro.products.simulation.plan import parse
 from gemmrepro.report.analysis.result import ResultRow
+
+LOSS_COLUMNS = ["k", "split_k", "reasons"]  # of the results, which `loss` reads
 
 _FEWEST_SIZES = 3  # values of K, below which a formula would fit by chance
 _TILES = (8, 16, 32, 64, 128, 256, 512, 1024)
@@ -38,6 +42,11 @@ def replay_hides_split(result: ResultRow) -> bool:
 def names_k(result: ResultRow) -> bool:
     """Whether its judgement says at which k the fault lies."""
     return result.judgement is not None and "k" in result.judgement.where
+
+
+def split_quantities(axes: Axes, splits: int) -> dict[str, Any]:
+    """What a rule may say of how K was split at a point."""
+    return splitting(axes["k"], splits)
 
 
 def loss(wrong: pd.DataFrame) -> Loss | None:

@@ -9,10 +9,10 @@ from gemmrepro.report.analysis.case_results import CaseResults
 from gemmrepro.report.analysis.environments import Environment, grouped
 from gemmrepro.report.analysis.points import Points
 from gemmrepro.report.analysis.result import ResultRow
-from gemmrepro.report.findings.along_k import Loss, loss
+from gemmrepro.report.findings.along_k import LOSS_COLUMNS, Loss, loss
 from gemmrepro.report.findings.releases import Release, release_of
 
-_COLUMNS = ["environment", "point", "variant", "k", "split_k", "wrong", "undecided", "crashed", "reasons", "non_finite"]
+_COLUMNS = ["environment", "point", "variant", "wrong", "undecided", "crashed", "non_finite", *LOSS_COLUMNS]
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gemmrepro.hunting.product.quantities import quantity_named, splitting
+from gemmrepro.hunting.product.quantities import quantity_named
 from gemmrepro.hunting.quantities import Quantity
 from gemmrepro.hunting.rules import COVER_ALL, CallTable, Rule, fit
 from gemmrepro.report.analysis.case_results import CaseResults
 from gemmrepro.report.analysis.checks import Check, Subjects
 from gemmrepro.report.analysis.environments import Environment, grouped
 from gemmrepro.report.analysis.points import MOST_LISTED, Points
+from gemmrepro.report.findings.along_k import split_quantities
 
 _FEWEST_FAILURES = 3
 _OTHER_AXES = {"batch": Quantity("the batch", "amount"), "sparsity": Quantity("the sparsity", "category")}
@@ -105,7 +106,7 @@ def _calls(data: CaseResults, check: Check, sweep: pd.DataFrame) -> list[dict[st
     for point, split in zip(sweep["point"], splits, strict=True):
         call = {name: str(value) if name == "sparsity" else value for name, value in axes[point].items()}
         if len(check.subjects) == 1:
-            call |= splitting(axes[point]["k"], int(split) or 1)
+            call |= split_quantities(axes[point], int(split) or 1)
         calls.append(call)
     return calls
 

@@ -11,8 +11,9 @@ from gemmrepro.core.formats import name_of
 from gemmrepro.core.generators import Unpacking
 from gemmrepro.pipeline.backends.base import CaseFile
 from gemmrepro.pipeline.cases.fields import Section
-from gemmrepro.pipeline.cases.problem import Sweeps
-from gemmrepro.pipeline.cases.source import ExtraSource, Source
+from gemmrepro.pipeline.cases.product.operands import ExtraSource
+from gemmrepro.pipeline.cases.product.problem import Sweeps
+from gemmrepro.pipeline.cases.source import Source
 from gemmrepro.products.call import GROUP_ENDS
 from gemmrepro.products.checkpoints import unpacked
 from gemmrepro.products.operands import SIDES

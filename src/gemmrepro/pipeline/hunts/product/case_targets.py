@@ -13,7 +13,7 @@ from gemmrepro.pipeline.backends import Backend
 from gemmrepro.pipeline.backends.base import OWN_SIZES
 from gemmrepro.pipeline.backends.python import Python
 from gemmrepro.pipeline.cases.case import Case
-from gemmrepro.pipeline.hunts.target import Target
+from gemmrepro.pipeline.hunts.product.target import Target
 from gemmrepro.products.call import Problem, as_problem
 from gemmrepro.products.inputs import middle_of
 from gemmrepro.products.operands import SIDES

@@ -7,13 +7,17 @@ to make a product plainer is a choice between taking it and not, and a `SearchPo
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from gemmrepro.core.formats import FORMATS, is_integer
 from gemmrepro.hunting.space import AllowedSizes, SearchPoint, Space
+from gemmrepro.judge.judgement import Judgement
 from gemmrepro.products.call import Problem
 from gemmrepro.products.case_draft import Document
 from gemmrepro.products.operands import OPERANDS, SIDES, Side, companions
+
+# Where terms are lost or repeated. Where all terms are equal, the judge can count them but cannot say which.
+WrongTerms = Literal["", "tail", "inner", "anywhere"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,15 @@ class Reduced:
 
     def having(self, **changes: Any) -> "Reduced":
         return replace(self, problem=replace(self.problem, **changes))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.problem.out_shape, self.problem.k
+
+    def wrong_terms(self, judgement: Judgement) -> WrongTerms:
+        if spans := judgement.where.get("k"):
+            return "tail" if spans[-1][1] == self.problem.k - 1 else "inner"
+        return "anywhere" if any(reason.code == "equal-terms" for reason in judgement.reasons) else ""
 
 
 Reduction = Callable[[Reduced], Reduced]
@@ -46,6 +59,8 @@ class Reductions:
             "k": range(min(k_step, problem.k), problem.k + 1, k_step),
         }
         self.space = Space(sizes, choices)
+        # Rows and columns go first, since they make every later trial cheap.
+        self.first_space = replace(self.space, sizes=sizes | {"k": sizes["k"][-1:]}, choices={})
         self.unreduced = SearchPoint({name: values[-1] for name, values in (*sizes.items(), *choices.items())})
 
     def apply(self, point: SearchPoint) -> Reduced:

@@ -18,7 +18,7 @@ from gemmrepro.pipeline.backends.cublaslt import CublasLt
 from gemmrepro.pipeline.backends.cusparse import Cusparse
 from gemmrepro.pipeline.backends.cutlass import Cutlass
 from gemmrepro.pipeline.backends.torch import Torch
-from gemmrepro.pipeline.hunts.target import HUGE_STRIDES, Target
+from gemmrepro.pipeline.hunts.product.target import HUGE_STRIDES, Target
 
 _EITHER = [False, True]
 _HALF = ["bf16", "fp16"]

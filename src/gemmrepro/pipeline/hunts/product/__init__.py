@@ -1,0 +1,1 @@
+"""What hunts, probes and shrinking in workers need to know of a matrix product."""
