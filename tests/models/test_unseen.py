@@ -12,7 +12,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import gemmrepro
 from gemmrepro.models import recorder
-from gemmrepro.models.products import judge_call
+from gemmrepro.models.product.judging import judge_call
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 X = torch.ones(8, 8)

@@ -32,16 +32,16 @@ STAGES = {
     "compile-jobs": "run_stages",
     "run-jobs": "run_stages",
     "run-models": "run_stages",
-    "judge-runs": "result_stages",
-    "collect-tables": "result_stages",
-    "record-runs": "result_stages",
+    "judge-runs": "report_stages",
+    "collect-tables": "report_stages",
+    "record-runs": "report_stages",
     "make-evidence": "evidence",
     "render-report": "report_stages",
     "hunt-stock": "hunt_stages",
     "repeat-faults": "hunt_stages",
     "render-hunts": "hunt_stages",
-    "toolkit-folder": "toolkit_stages",
-    "toolkit-image": "toolkit_stages",
+    "toolkit-folder": "run_stages",
+    "toolkit-image": "run_stages",
 }
 
 

@@ -1,4 +1,4 @@
-"""The options that describe a product, made from the tables in `operation`. `check` and `replay` share them."""
+"""The options that describe a product, made from the tables in `products`. `check` and `replay` share them."""
 
 import inspect
 import re

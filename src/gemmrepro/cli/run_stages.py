@@ -1,4 +1,4 @@
-"""The workflow's stages from a case to its runs."""
+"""The workflow's stages from locks and a case to its runs."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,10 +13,22 @@ from gemmrepro.pipeline.results.runs import CPU, MESSAGES, find_runs, private_pa
 from gemmrepro.pipeline.runner.jobs import JobList
 from gemmrepro.pipeline.runner.launch import Unavailable
 from gemmrepro.pipeline.runner.records import DamagedRun, Run
-from gemmrepro.pipeline.toolkits.launcher import prepare
+from gemmrepro.pipeline.toolkits.launcher import fetch, image_of, prepare
 from gemmrepro.pipeline.toolkits.project import Project
 
 ANY_MACHINE = "any"
+
+
+def toolkit_folder(toolkit: str, output: Path) -> None:
+    """Install a toolkit's locked packages."""
+    atomic.write_bytes(output, f"{fetch(Project.load(), toolkit)}\n".encode())
+
+
+def toolkit_image(toolkit: str, output: Path) -> None:
+    """Build a toolkit's image."""
+    if image := image_of(Project.load(), toolkit):
+        image.build()
+    atomic.write_bytes(output, f"{image.reference if image else ''}\n".encode())
 
 
 def make_jobs(case: Path, output: Path) -> None:

@@ -15,11 +15,10 @@ from typing import Any
 from gemmrepro import atomic
 from gemmrepro.cli.status import Exit
 from gemmrepro.errors import InputError
-from gemmrepro.evidence.offline.imported import is_protected
 from gemmrepro.pipeline.cases.case import Case, load_case
 from gemmrepro.pipeline.results.requests import STATE, review, state_file
 from gemmrepro.pipeline.results.runs import CPU, MODELLED, NO_TOOLKIT, ran_edited_code, run_path, runs_to_show
-from gemmrepro.pipeline.results.validity import installed, note_host_cuda
+from gemmrepro.pipeline.results.validity import installed, is_protected, note_host_cuda
 from gemmrepro.pipeline.runner import host, jobs
 from gemmrepro.pipeline.runner.records import Run
 from gemmrepro.pipeline.toolkits.config import HOST

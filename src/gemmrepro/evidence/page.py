@@ -8,8 +8,8 @@ from gemmrepro.report.analysis.case_results import CaseResults
 from gemmrepro.report.analysis.error_map import ErrorMap
 from gemmrepro.report.analysis.result import ResultRow
 from gemmrepro.report.findings import Findings
+from gemmrepro.report.page import CaseSection, section
 from gemmrepro.report.reproduction import Reproducer, Reproduction, WholeCase
-from gemmrepro.report.section import CaseSection, section
 
 
 def section_of(

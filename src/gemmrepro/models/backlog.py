@@ -17,7 +17,7 @@ from gemmrepro.core.call import Storage
 from gemmrepro.judge.deviation import Tally
 from gemmrepro.judge.judgement import Judgement, reason
 from gemmrepro.judge.wording import worded
-from gemmrepro.models.products import Captured, allowed_steps, call_of
+from gemmrepro.models.product.judging import Captured, allowed_steps, call_of
 from gemmrepro.models.seen import SeenProduct, shape_of
 from gemmrepro.products.call import storage_of
 from gemmrepro.products.judging.quiet import is_quiet

@@ -12,12 +12,11 @@ import torch
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import Judgement
 from gemmrepro.models.comparing.difference import spell_kernels
-from gemmrepro.models.flags import cublas_variables, remedies_for, settings
 from gemmrepro.models.hashes import row_hashes
 from gemmrepro.models.kernels import KernelLog
-from gemmrepro.models.operators import Arguments
-from gemmrepro.models.products import credible_replay, judge_fully
-from gemmrepro.models.seen import ModulePlace, SeenProduct, unobserved
+from gemmrepro.models.product.flags import cublas_variables, remedies_for, settings
+from gemmrepro.models.product.judging import credible_replay, judge_fully
+from gemmrepro.models.seen import Arguments, ModulePlace, SeenProduct, unobserved
 from gemmrepro.products.operands import OPERANDS
 
 Range = tuple[int, int]  # the first and the last M

@@ -10,7 +10,7 @@ from typing import Any
 from gemmrepro.errors import InputError
 from gemmrepro.models.backlog import Backlog
 from gemmrepro.models.model_run import HashedProduct, ModelRun, this_machine, write_run
-from gemmrepro.models.products import Captured, judge_call
+from gemmrepro.models.product.judging import Captured, judge_call
 from gemmrepro.models.seen import SeenProduct, right_matrix
 from gemmrepro.models.watcher import Watcher
 from gemmrepro.products.call import storage_of

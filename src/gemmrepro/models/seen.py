@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmrepro.models.operators import Arguments
+# A call's arguments by name, or the keywords that `gemmrepro.check` would take for it.
+Arguments = dict[str, Any]
 
 
 class ModulePlace(NamedTuple):
@@ -22,7 +23,7 @@ class ModulePlace(NamedTuple):
 class SeenProduct:
     """The tensors are the model's own, so they hold these values only until it goes on.
 
-    Making a `Call` of one may unpack or copy them, so products.py does that only for those that it judges.
+    Making a `Call` of one may unpack or copy them, so product/judging.py does that only for those that it judges.
     """
 
     place: ModulePlace

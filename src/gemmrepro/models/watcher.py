@@ -12,14 +12,15 @@ from torch._compile import _disable_dynamo
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from gemmrepro.errors import InputError
-from gemmrepro.models import linear
-from gemmrepro.models.flags import cublas_variables, settings
 from gemmrepro.models.hashes import HashQueue
 from gemmrepro.models.kernels import KernelLog
 from gemmrepro.models.model_run import HashedProduct, OperatorCall
 from gemmrepro.models.modules import Places, listening_to_modules
-from gemmrepro.models.operators import OPERATORS, Arguments, is_composite, kind_of, named_arguments
-from gemmrepro.models.seen import ModulePlace, SeenProduct, is_plain, shape_of, unobserved
+from gemmrepro.models.operators import is_composite, kind_of, named_arguments
+from gemmrepro.models.product import linear
+from gemmrepro.models.product.flags import cublas_variables, settings
+from gemmrepro.models.product.operators import OPERATORS
+from gemmrepro.models.seen import Arguments, ModulePlace, SeenProduct, is_plain, shape_of, unobserved
 from gemmrepro.models.unseen import COMPILED, GRAPHS, THREADS, noticing_unseen_work
 
 _MOST_OPERATORS = 1000  # that are remembered between two products

@@ -2,7 +2,7 @@ import pytest
 from rows import DEFECT, case_of, environment, found, rows, words, workarounds
 
 from gemmrepro.pipeline.results.schema import COMPARISONS, RESULTS, table
-from gemmrepro.report.analysis.symptoms import statuses
+from gemmrepro.report.analysis.tables import statuses
 from gemmrepro.report.wording import say
 
 PAIR = {"between": ["ours", "theirs"], "at": {"m": 128}}

@@ -16,10 +16,10 @@ from gemmrepro.evidence.bundle.contents import BundleContents, jobs_of
 from gemmrepro.judge.judgement import Errors, Judgement
 from gemmrepro.judge.passing import held_to
 from gemmrepro.pipeline.results.schema import Row
+from gemmrepro.pipeline.runner.execute import padding_sum
 from gemmrepro.pipeline.runner.inputs import Inputs, Tensors
 from gemmrepro.pipeline.runner.jobs import Implementation
 from gemmrepro.pipeline.runner.judging import Key, judged
-from gemmrepro.pipeline.runner.measure import padding_sum
 from gemmrepro.pipeline.runner.records import PointRecord
 from gemmrepro.pipeline.runner.store import Store
 from gemmrepro.progress import progress

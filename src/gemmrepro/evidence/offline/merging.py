@@ -12,11 +12,10 @@ from gemmrepro.evidence.bundle.contents import BundleContents
 from gemmrepro.evidence.bundle.portable import code_of, write_case
 from gemmrepro.evidence.bundle.sharing import with_digests_of
 from gemmrepro.evidence.foreign import read_runs, stored_outputs, tabulating
-from gemmrepro.evidence.offline.imported import IMPORTED
 from gemmrepro.pipeline.cases.case import Case, case_name, load_case
 from gemmrepro.pipeline.results.runs import MODELLED, StoredRun, find_runs, run_path
 from gemmrepro.pipeline.results.schema import COMPARISONS, RESULTS, table
-from gemmrepro.pipeline.results.validity import is_current
+from gemmrepro.pipeline.results.validity import IMPORTED, is_current
 from gemmrepro.pipeline.runner.inputs import Inputs
 from gemmrepro.pipeline.runner.records import Run
 from gemmrepro.pipeline.runner.store import Store

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import HEALTHY, Judgement
 from gemmrepro.models.model_run import OperatorCall
-from gemmrepro.models.products import spell_place
+from gemmrepro.models.product.judging import spell_place
 
 # One side is called more accurate only if the other's mean error is this many times larger, as in `gemmrepro check`.
 _CLEARLY_LARGER = 1.05

@@ -14,11 +14,10 @@ from gemmrepro.judge.judgement import HEALTHY, Judgement
 from gemmrepro.models.comparing.difference import FirstDifference
 from gemmrepro.models.comparing.overlap import Aligner, ComparedSide, Overlap, distance, side_of
 from gemmrepro.models.comparing.tape import KeptTensor, TensorStore, as_it_lay
-from gemmrepro.models.flags import remedies_for
 from gemmrepro.models.model_run import HashedProduct
-from gemmrepro.models.operators import Arguments
-from gemmrepro.models.products import as_a_guess, call_of, case_name, credible_replay, judge_fully, with_storage
-from gemmrepro.models.seen import SeenProduct
+from gemmrepro.models.product.flags import remedies_for
+from gemmrepro.models.product.judging import as_a_guess, call_of, case_name, credible_replay, judge_fully, with_storage
+from gemmrepro.models.seen import Arguments, SeenProduct
 from gemmrepro.products.case_draft import CaseDraft, WriteDraft
 from gemmrepro.products.operands import SIDES
 from gemmrepro.products.simulation.plan import parse

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gemmrepro.models.operators import Arguments
+from gemmrepro.models.seen import Arguments
 from gemmrepro.products.operands import OPERANDS
 
 # Rows that belong together differ by far less than this share of their norm, and other rows by about all of it.

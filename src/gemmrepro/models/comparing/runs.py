@@ -22,7 +22,7 @@ from gemmrepro.models.comparing.overlap import CLOSE, Aligner, ComparedSide
 from gemmrepro.models.comparing.pairing import Pair, pair_steps
 from gemmrepro.models.comparing.tape import Tape, TensorStore
 from gemmrepro.models.model_run import HashedProduct, ModelRun, OperatorCall, read_run
-from gemmrepro.models.products import spell_place
+from gemmrepro.models.product.judging import spell_place
 from gemmrepro.models.recorder import Recorder
 from gemmrepro.models.seen import unobserved
 from gemmrepro.products.case_draft import WriteDraft

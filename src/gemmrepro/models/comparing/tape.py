@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from gemmrepro.errors import InputError
 from gemmrepro.models.hashes import hash_of, plain
 from gemmrepro.models.model_run import HashedProduct, ModelRun
-from gemmrepro.models.operators import Arguments, named_arguments
-from gemmrepro.models.seen import SeenProduct, is_plain
+from gemmrepro.models.operators import named_arguments
+from gemmrepro.models.seen import Arguments, SeenProduct, is_plain
 from gemmrepro.models.watcher import Watcher
 
 

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from gemmrepro import atomic
 from gemmrepro.core.formats import FORMATS
 from gemmrepro.pipeline.results.loaded import Loaded
-from gemmrepro.pipeline.results.runs import LOADED, private_path
+from gemmrepro.pipeline.results.runs import LOADED, private_path, run_path
 from gemmrepro.pipeline.runner import host
 from gemmrepro.pipeline.runner.jobs import JobList
 from gemmrepro.pipeline.runner.records import Run
@@ -23,6 +23,8 @@ from gemmrepro.pipeline.toolkits.lock import digest
 from gemmrepro.pipeline.toolkits.project import Project
 
 _CUDA_NOTE = "state/host-cuda"  # in `results`
+
+IMPORTED = "imported"  # in `results`: a second copy of each run, which the workflow never writes
 
 
 def is_current(run: Run, jobs: JobList) -> bool:
@@ -106,3 +108,10 @@ def _host_packages(jobs: JobList, run: Run) -> dict[str, str]:
     if any(program.needs_gpu for program in programs):  # these are loaded as libraries, and not imported
         used |= {name for name in releases if name.startswith(("nvidia-", "cupy-", "jax-cuda"))}
     return {name: release for name, release in releases.items() if name in used}
+
+
+def is_protected(results: Path, machine: str, toolkit: str, jobs: JobList) -> bool:
+    """Whether the run there was made on another machine like ours. Once the case changes, it is run here."""
+    run, copy = (run_path(root, machine, toolkit, jobs.case) for root in (results, results / IMPORTED))
+    is_copy = run.exists() and copy.exists() and run.read_bytes() == copy.read_bytes()
+    return is_copy and is_current(Run.read(copy), jobs)

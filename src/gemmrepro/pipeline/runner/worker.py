@@ -12,7 +12,6 @@ from typing import Any
 
 from gemmrepro.pipeline.runner.failures import Failure, failure_of_exception
 from gemmrepro.pipeline.runner.launch import Launch
-from gemmrepro.pipeline.runner.orphans import CleanupProcess
 
 Reply = dict[str, Any]
 
@@ -133,3 +132,19 @@ def failed(failure: Failure, reason: str) -> Reply:
 
 def _ending(status: int | None) -> str:
     return f"{signal.strsignal(-status)} (signal {-status})" if status and status < 0 else f"exit status {status}"
+
+
+class CleanupProcess:
+    """A shell that runs `script` with these arguments if this process ends before it calls `cancel`.
+
+    That happens even after `kill -9`, when a hung worker would keep the GPU and scratch files the disk.
+    """
+
+    def __init__(self, script: str, *arguments: object) -> None:
+        command = ["sh", "-c", f"read -r _; {script}", "sh", *map(str, arguments)]
+        quiet = subprocess.DEVNULL
+        self._shell = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0)
+
+    def cancel(self) -> None:
+        self._shell.kill()
+        self._shell.communicate()

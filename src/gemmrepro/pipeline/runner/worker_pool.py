@@ -23,10 +23,9 @@ from gemmrepro.errors import InputError, UnimportableCode
 from gemmrepro.pipeline.runner.inputs import Tensors
 from gemmrepro.pipeline.runner.jobs import Implementation, JobList
 from gemmrepro.pipeline.runner.launch import Launch, Unavailable, recorded_mps_variables
-from gemmrepro.pipeline.runner.orphans import CleanupProcess
 from gemmrepro.pipeline.runner.records import Loads
 from gemmrepro.pipeline.runner.request import request
-from gemmrepro.pipeline.runner.worker import HUNTING, LOADED, Reply, Worker, failed
+from gemmrepro.pipeline.runner.worker import HUNTING, LOADED, CleanupProcess, Reply, Worker, failed
 
 Launches = Mapping[str, Launch | Unavailable]
 

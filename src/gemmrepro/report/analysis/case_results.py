@@ -26,11 +26,11 @@ from gemmrepro.report.analysis.checks import (
     Subjects,
     check_subjects,
     jobs_that_ran,
+    rank_as_examples,
     status_ranks,
 )
 from gemmrepro.report.analysis.environments import Environment, environments, grouped, libraries_of
 from gemmrepro.report.analysis.points import Points, points_named
-from gemmrepro.report.analysis.ranking import rank_as_examples
 from gemmrepro.report.analysis.result import ResultRow, judgement_of, kernel_names
 
 MODELS = -1  # the `environment` of the case's models, which ran in none

@@ -15,8 +15,9 @@ from gemmrepro.pipeline.runner.judging import Key
 from gemmrepro.pipeline.runner.records import Header, Run
 from gemmrepro.pipeline.runner.store import Store
 from gemmrepro.progress import progress
+from gemmrepro.report.analysis.case_results import CaseResults
+from gemmrepro.report.analysis.checks import STATUSES, Status
 from gemmrepro.report.analysis.rows import rows_of
-from gemmrepro.report.analysis.symptoms import statuses
 from gemmrepro.report.analysis.verdicts import Kept, judge_kept, kept_outputs
 
 _MOST_THREADS = 4  # each holds one product's tensors, so this bounds the memory
@@ -62,3 +63,16 @@ def tables_of(
 
 def _absent(case: Case, toolkit: str) -> StoredRun:
     return StoredRun(Run(Header("", "", case.name, {"name": NO_MACHINE}, toolkit, "", 0, {}, {}, {}), []))
+
+
+def statuses(case: Case, results: pa.Table, comparisons: pa.Table) -> dict[tuple[str, str], Status]:
+    """Whether the ticket's symptom shows, by machine and toolkit."""
+    data = CaseResults(case, results, comparisons)
+    places = data.results[["machine", "toolkit"]].drop_duplicates()
+    found: dict[tuple[str, str], Status] = dict.fromkeys(
+        zip(places["machine"], places["toolkit"], strict=True), "not-run"
+    )
+    for index, status in data.checks.groupby("environment")["status"].min().items():
+        environment = data.environment(index)
+        found[environment.machine, environment.toolkit] = STATUSES[status]
+    return found

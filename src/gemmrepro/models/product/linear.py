@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
-from gemmrepro.models.operators import Arguments
+from gemmrepro.models.seen import Arguments
 
 _ROWS_TO_TRY = 16
 

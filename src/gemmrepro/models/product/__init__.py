@@ -1,0 +1,1 @@
+"""Reading matrix products out of PyTorch, and judging them."""
