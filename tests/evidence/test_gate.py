@@ -181,3 +181,26 @@ def test_the_manuals_nightly_job(monkeypatch):
     status, summary = night()
     assert status == 1 and "| `sound` | **failed** |" in summary
     assert junit("results/junit.xml") == {"known": "skipped", "sound": "failure"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    "slip",
+    [
+        "env: {PW=hunter2}",
+        "env: {hunter2: a, hunter2: b}",
+        "env: {PW: !!int hunter2}",
+        "env: PW=a,hunter2",
+        "Env: {}, PW=hunter2",
+        "arguments: {token=hunter2}",
+        "arguments: {token: !!bool hunter2}",
+    ],
+)
+def test_no_summary_quotes_a_secret_of_an_invalid_case(slip, encoding):
+    path = case("slip", f"right, {slip}")
+    path.write_text(path.read_text(), encoding=encoding)
+    status, output = gemmrepro("run", path, "--json", "--junit", "j.xml", "--markdown", "m.md")
+    printed = next(line for line in output.splitlines() if line.startswith("{"))
+    assert status == 2 and "hunter2" in output  # the terminal has the reason
+    for summary in printed, Path("j.xml").read_text(), Path("m.md").read_text():
+        assert "The case is invalid" in summary and "hunter2" not in summary

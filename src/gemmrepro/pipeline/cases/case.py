@@ -7,9 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from gemmrepro.errors import InputError
 from gemmrepro.pipeline.backends.base import OWN_SIZES
 from gemmrepro.pipeline.backends.builtin import Attached, Model
-from gemmrepro.pipeline.cases.document import read_document, validate_document
+from gemmrepro.pipeline.cases.document import MAX_BYTES, read_document, validate_document
 from gemmrepro.pipeline.cases.model import CaseDocument, Variant
 from gemmrepro.pipeline.cases.product.operands import DATA
 from gemmrepro.pipeline.cases.product.problem import Sweeps
@@ -19,6 +20,12 @@ from gemmrepro.pipeline.runner.jobs import JobList, Point, Series
 from gemmrepro.pipeline.runner.program import Program
 from gemmrepro.products.call import as_problem
 from gemmrepro.products.simulation.plan import parse
+
+
+class InvalidPrivateCase(InputError):
+    """A mistake in a case that has `env` or `arguments`. The message may quote those, so no summary holds it."""
+
+    public = "The case is invalid. The reason may quote a private value, so only the terminal shows it."
 
 
 @dataclass(frozen=True)
@@ -113,7 +120,21 @@ def case_name(path: Path) -> str:
 
 
 def load_case(path: Path) -> Case:
-    return case_from(read_document(path), path)
+    try:
+        return case_from(read_document(path), path)
+    except InputError as error:
+        if _may_hold_secrets(path):
+            raise InvalidPrivateCase(str(error)) from None
+        raise
+
+
+def _may_hold_secrets(path: Path) -> bool:
+    """By its text, since it may not parse, and a slip may misspell a field or put a secret beside it."""
+    if not path.is_file():  # a pipe cannot be read again
+        return True
+    with path.open("rb") as file:
+        text = file.read(MAX_BYTES).replace(b"\0", b"")  # which UTF-16 has between its letters
+    return bool(re.search(rb"(?i)\b(env|arg)", text))
 
 
 def case_from(data: dict[str, Any], path: Path) -> Case:
