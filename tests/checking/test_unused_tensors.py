@@ -119,6 +119,15 @@ def test_what_belongs_to_the_layer_is_no_other_layer(check, name):
     assert done.status == 3 and f"`{name}` went unused, and may be" in done.text
 
 
+def test_a_tensor_that_could_be_added_is_no_other_layer_whatever_its_prefix(check):
+    done = check(checkpoint(**{"block.hidden": randn(M, N)}), "--weight layers.0.up.weight")
+    assert done.status == 3 and "`block.hidden` went unused, and may be" in done.text
+
+
+def test_a_plain_number_named_like_a_factor_may_be_a_part_of_the_call(check):
+    assert check(LAYER | {"multiplier": 2}).status == 3
+
+
 def test_the_adapter_of_a_peft_layer_lies_beside_its_base_layer(check):
     tensors = {"x": X, "out": LAYER["out"], "q.base_layer.weight": WEIGHT, "q.lora_A.default.weight": randn(4, K)}
     assert check(tensors, "--weight q.base_layer.weight").status == 3

@@ -112,6 +112,8 @@ class _Standard:
         judgement, allowed = found.judgement, [] if self.strict else list(self.allow or ())
         if found.passes or any(note.code == "quantised-input" for note in found.notes):
             return []
+        if any(each.code == "few-sums" for each in judgement.reasons):  # any step would excuse lost terms there
+            return []
         lacking = [[step for step in steps if step not in covered_by(allowed)] for steps in judgement.explanations]
         if not (lacking := sorted(filter(None, lacking), key=len)):
             return []

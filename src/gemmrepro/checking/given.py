@@ -156,9 +156,17 @@ def from_file(
         # As e4m3, such bytes would all be positive and among its smallest numbers.
         if chosen[role].tensor.size > 16 and 1 < chosen[role].tensor.view(np.uint8).max() < 16:
             raise Mistake("four-bit-codes", role=role)
-    unrelated = tuple(
-        name for name in others if name in replaced or _is_unpacked_weight(name, settings) or _is_elsewhere(name, names)
-    )
+    out_shape = chosen["out"].tensor.shape if "out" in chosen else None
+
+    def is_unrelated(name: str) -> bool:
+        if name in replaced or _is_unpacked_weight(name, settings):
+            return True
+        # Whatever its prefix, a tensor that is no parameter and has the output's shape may have been added to it.
+        is_parameter = bool(role_names([name.removeprefix(_prefix(name))], packing).keys() - {"a", "c", "out"})
+        may_be_added = not is_parameter and name in contents and contents[name].shape == out_shape
+        return _is_elsewhere(name, names) and not may_be_added
+
+    unrelated = tuple(filter(is_unrelated, others))
     unused = {name: contents.get(name) for name in others if name not in unrelated}
     return Given({role: source.tensor for role, source in chosen.items()}, settings, names, unused, unrelated, guessed)
 

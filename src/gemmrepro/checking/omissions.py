@@ -32,6 +32,7 @@ _SUGGESTIVE = {
     **dict.fromkeys(("offsets", "masked"), "group_ends"),
     **dict.fromkeys(("residual", "skip", "addend", "before", "old", "init", "initial", "prev"), "c"),
     **dict.fromkeys(("topk", "routing"), "scale_out"),
+    **dict.fromkeys(("multiplier", "factor", "gain"), "alpha"),
     **{name: name for name in ("bias", "alpha", "beta")},
     "shift": "shift_b",
 }

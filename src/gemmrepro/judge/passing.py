@@ -35,4 +35,4 @@ def held_to(judgement: Judgement, allow: Collection[str] | None) -> Judgement:
 
 
 def _settled(doubt: Reason) -> Reason:
-    return Reason("like-legal", doubt.fields) if doubt.code == "rare-kernel" else doubt
+    return Reason("like-legal", doubt.fields) if doubt.code in ("rare-kernel", "few-sums") else doubt

@@ -252,6 +252,10 @@ _SENTENCES: dict[str, str | Callable[..., str]] = {
         f"{'C' if name == 'c' else 'The bias'} changes no element then, so the output is also that of a kernel that "
         "leaves it out."
     ),
+    "few-sums": (
+        "The output has so few distinct sums that lower precision cannot be told from lost terms. Running the kernel "
+        "on data whose sums all differ would tell."
+    ),
     "other-data": "Running the kernel on data whose sums all differ would tell.",
     "misses-lean": "Some elements are steadily larger or smaller than the arithmetic of the rest would make them.",
     "mostly-in-no-group": (

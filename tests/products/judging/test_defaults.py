@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from products.judging.samples import draw, filled, normal, operands, stored, without
 
+import gemmrepro
 from gemmrepro.core.formats import limits, round_inputs
 from gemmrepro.judge.passing import decide
 from gemmrepro.products.exact import exact
@@ -242,3 +243,17 @@ def test_loud_groups_pass_unasked_where_each_has_a_plan_of_its_own():
     out = np.concatenate([replay(product, plans[0])[:32], replay(product, plans[1])[32:]])
     found = judge(product, out)
     assert (found.verdict, found.replay, found.reasons[0].code) == ("reduced-precision", None, "like-legal")
+
+
+@pytest.mark.parametrize(("value", "k", "lost"), [(0.1, 4096, 64), (0.1, 512, 16), (0.7, 1024, 16)])
+def test_lost_equal_terms_neither_pass_nor_get_an_allow_suggested(value, k, lost):
+    product = filled(32, 32, k, "bf16", value)
+    found = gemmrepro.check(product.a, product.b, replay(without(product, slice(-lost, None)), "hopper out=bf16"))
+    assert found.verdict in ("defect", "inconclusive") and "allow" not in found.cause
+
+
+def test_partial_sums_that_any_hardware_gives_name_none():
+    product = normal(32, 64, 512, "bf16")
+    found = judge(product, replay(product, "fma split=4/64 partials=bf16 out=bf16")).replay
+    assert found.decisive and "splits K into 4 parts" in found.description
+    assert "Hopper" not in found.description and "fused" not in found.description

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from products.judging.samples import draw, normal, operands, stored
 
+import gemmrepro
 from gemmrepro.core.formats import FORMATS, limits, round_inputs
 from gemmrepro.products.exact import exact
 from gemmrepro.products.judging.verdict import judge
@@ -165,3 +167,38 @@ def test_a_wrong_block_in_some_columns_is_not_blamed_on_the_scales_of_rows():
     wrong[4, 1] = 1e30
     found = judge(product, stored(exact(product.having({"scale_b": wrong})), "bf16"), search=False)
     assert found.verdict == "defect" and "scale_a" not in found.cause and "past the end of scale_b" in found.cause
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ties_that_tf32_rounds_away_from_zero_are_no_fault_wherever_they_lie(seed):
+    random = np.random.default_rng(seed)
+    a, b = (random.standard_normal(shape).astype(np.float32) for shape in ((512, 32), (32, 512)))
+    b[5, 300 + 50 * seed] = 1 + 2.0**-11  # halfway between two numbers of TF32
+    out = round_inputs(a, "tf32-away") @ round_inputs(b, "tf32-away")
+    assert judge(Operands(a, b), out, search=False, allow=["tf32"]).permitted
+
+
+def eager(dtype, scale, activation, k=64, **options):
+    """Stock PyTorch, one operator after another."""
+    generator = torch.Generator().manual_seed(0)
+    a, b, c = ((torch.randn(shape, generator=generator) * scale).to(dtype) for shape in ((48, k), (k, 64), (48, 64)))
+    sums = torch.addmm(c, a, b, **options) if options else a @ b
+    gate, up = sums.chunk(2, -1)
+    out = {"gelu": F.gelu(sums), "silu": F.silu(sums), "silu-mul": F.silu(gate) * up}[activation]
+    return gemmrepro.check(a, b, out, activation=activation, **options | ({"c": c} if options else {}))
+
+
+def test_stock_activations_pass_where_faults_would_give_nearly_the_same():
+    assert eager(torch.float32, 0.02, "gelu").verdict == "rounding"  # near zero, both forms of GELU agree
+    tied = eager(torch.float16, 1e-3, "gelu", k=1000)  # half of a subnormal sum is often a tie
+    assert tied.verdict == "reduced-precision"
+    assert eager(torch.bfloat16, 1, "silu", beta=0, alpha=0.25).narrow == ["bias"]  # C is to be left out
+    assert ["bias"] in eager(torch.bfloat16, 0.3, "silu-mul").explanations
+
+
+def test_rows_that_are_halved_are_not_said_to_need_padded_scales():
+    scales = {"scale_a": draw((2, 5), "fp32", 3, 0.5), "scale_b": draw((5, 1), "fp32", 4, 0.5)}
+    product = operands(256, 128, 640, "e4m3", block_a=(128, 128), block_b=(128, 128), **scales)
+    result = exact(product)
+    result[128:] /= 2
+    assert [each.code for each in judge(product, stored(result, "bf16"), search=False).reasons] == ["gain", "place"]

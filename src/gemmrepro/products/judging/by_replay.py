@@ -65,7 +65,9 @@ def try_plans(seen: Inspection, finding: Finding, hints: Sequence[str], made_by:
             return replace(finding, coverage=reason("partly-replayed", most=MOST_REPLAYED, plan=str(fit.plan)))
         alternatives = list(islice(_alternatives(search, fit), _ALTERNATIVES)) if search.is_whole else []
         is_decisive = is_telling and _shows_its_cuts(window, fit.plan)
-        description = f"{describe(fit.plan, window.k)}." if is_decisive else sentence(reason("order-not-shown"))
+        description = sentence(reason("order-not-shown"))
+        if is_decisive:
+            description = f"{describe(fit.plan, window.k, _shows_its_hardware(window, fit.plan))}."
         replay = Replay(str(fit.plan), description, alternatives, is_decisive)
         if steps and not is_telling:
             return _with_lucky_plan(finding, replay, steps)
@@ -101,7 +103,8 @@ def swallowed_addend(part: Residual, plan: Plan) -> str | None:
     for name, when in (("bias", plan.bias), ("c", plan.fuse)):
         if when == "late" and name in part.piece.tensors:
             without = part.piece.having(**{name: np.zeros_like(part.piece.tensors[name])})
-            if not differ(widen(replay_piece(without, plan)), part.out).any():
+            should_show = differ(Residual(without).rounded, part.rounded).any()
+            if should_show and not differ(widen(replay_piece(without, plan)), part.out).any():
                 return name
     return None
 
@@ -119,9 +122,19 @@ def _with_lucky_plan(finding: Finding, replay: Replay, steps: list[Narrow]) -> F
 def _shows_its_cuts(window: Residual, plan: Plan) -> bool:
     """Whether the output also tells the plan from one that adds all of K in one pass."""
     uncut = replace(plan, split=UNCUT, slice=0, deal=0, last="short", lanes=UNCUT, fold="serial", buffers=0)
-    if uncut == plan or objection(uncut, window.piece):
+    return _is_told_from(uncut, plan, window)
+
+
+def _shows_its_hardware(window: Residual, plan: Plan) -> bool:
+    """Whether the output also tells tensor cores from fused multiply-adds. Narrow sums can hide that difference."""
+    other = replace(plan, step="hopper" if plan.step == "fma" else "fma", block=0)
+    return _is_told_from(other, plan, window)
+
+
+def _is_told_from(rival: Plan, plan: Plan, window: Residual) -> bool:
+    if rival == plan or objection(rival, window.piece):
         return True
-    return tells_from(window, widen(replay_piece(window.piece, uncut)))
+    return tells_from(window, widen(replay_piece(window.piece, rival)))
 
 
 def _near_miss(seen: Inspection, finding: Finding, plan: Plan) -> Finding:

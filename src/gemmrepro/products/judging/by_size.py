@@ -15,7 +15,7 @@ from gemmrepro.products.judging.bounds import Bounds
 from gemmrepro.products.judging.causes.by_place import lone_errors
 from gemmrepro.products.judging.causes.faults import find_fault, name_fault
 from gemmrepro.products.judging.causes.inquiry import Inquiry
-from gemmrepro.products.judging.explanations import explanations_among, is_like_usual_kernel
+from gemmrepro.products.judging.explanations import explanations_among, is_constant, is_like_usual_kernel
 from gemmrepro.products.judging.finding import Finding
 from gemmrepro.products.judging.inspection import Inspection
 from gemmrepro.products.judging.residual import Residual
@@ -50,7 +50,7 @@ def weigh(seen: Inspection) -> Finding:
         if is_like_usual_kernel(part):
             return explained(seen, "reduced-precision", "like-legal", explanations)
     if explanations := explanations or explanations_among(seen.kernels.with_rare, seen):
-        return explained(seen, "inconclusive", "rare-kernel", explanations)
+        return explained(seen, "inconclusive", "few-sums" if is_constant(seen) else "rare-kernel", explanations)
     if (lone := lone_errors(seen.bounds, seen.survey)).any():
         return _located(seen, name_fault(inquiry, lone, reason("lone-errors")))
     mismatch = seen.comparison.mismatch(every_kernel(seen.kernels.common)) or "uneven"

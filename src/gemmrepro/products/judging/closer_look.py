@@ -157,16 +157,20 @@ def weigh_under_tf32(seen: Inspection) -> Finding | None:
     if shown is None or shown.step != "tf32" or any(piece.format(side) != "fp32" for side in SIDES):
         return None
 
-    # The modes differ only on ties, so only the whole window tells them apart.
-    left = {mode: Residual(_rounded(piece, mode)).excess / seen.bounds.size for mode in TF32_MODES}
-    mode = min(left, key=lambda each: np.nan_to_num(left[each], posinf=0).sum())
-    used = seen.window.distinct
-    if not np.median(left[mode][used]) < LEFT_OVER * np.median((seen.window.excess / seen.bounds.size)[used]):
+    def usual_error(part: Residual) -> float:
+        return float(np.median((part.excess / seen.bounds.size)[seen.window.distinct]))
+
+    most = LEFT_OVER * usual_error(seen.window)
+    modes = [mode for mode in TF32_MODES if usual_error(Residual(_rounded(piece, mode))) < most]
+    if not modes:
         return None
 
-    operands, product = seen.survey.operands, seen.survey.product
-    rounded = operands.having({side: round_inputs(getattr(operands, side), mode) for side in SIDES})
-    without_tf32 = Inspection.of(survey(rounded, product.tensors["out"]), seen.allow)
+    # Two of the modes differ only on ties, which are so rare that it takes the whole output to tell them apart.
+    operands, out = seen.survey.operands, seen.survey.product.tensors["out"]
+    rounded = {mode: {side: round_inputs(getattr(operands, side), mode) for side in SIDES} for mode in modes}
+    surveys = {mode: survey(operands.having(inputs), out) for mode, inputs in rounded.items()}
+    mode = min(modes, key=lambda each: surveys[each].errors.mean_abs)
+    without_tf32 = Inspection.of(surveys[mode], seen.allow)
     found = weigh(without_tf32)
     if found.is_excused:
         found = look_closer(without_tf32, found)

@@ -16,7 +16,7 @@ from gemmrepro.products.operands import Operands
 
 # These speak of elements or of ranges of k, and so can be put in the complex product's terms. The rest cannot.
 _KEPT = ("exact", "empty", "within-bound", "like-legal", "follows-rounding", "inside-bound")
-_KEPT_DOUBTS = ("rare-kernel", "unlike-legal", "probe")
+_KEPT_DOUBTS = ("rare-kernel", "few-sums", "unlike-legal", "probe")
 _KEPT_FAULTS = ("cast", "too-large", "not-finite", "special-value-lost", "zeros", "gain", "throughout")
 _NOTES = ("terms-replaced", "under-noise")
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from gemmrepro.core.formats import FORMATS, Array, finite_part, limits, round_to, widen
 from gemmrepro.judge.comparison import Kernel, all_steady
+from gemmrepro.products.activations import ACTIVATIONS
 from gemmrepro.products.exact import quick_exact
 from gemmrepro.products.judging.residual import Residual
 from gemmrepro.products.operands import SIDES
@@ -100,6 +101,20 @@ def rounding_scalars(residual: Residual) -> list[Kernel]:
     rounded = {name: residual.stored(piece.value(name)) for name in ("alpha", "beta") if name in piece.tensors}
     choices = [{name: value} for name, value in rounded.items()] + [rounded] * (len(rounded) > 1)
     return _that_change([_with_piece(residual, piece.having(**choice)) for choice in choices])
+
+
+def rounding_the_gate(residual: Residual) -> list[Kernel]:
+    """As `F.silu(gate) * up` does, which stores both halves of the product and then the activation's result."""
+    piece = residual.piece
+    if not piece.is_gated:
+        return []
+    before_bias = residual.stored(residual.finished - residual.terms.bias) + residual.terms.bias
+    kernels = []
+    for sums in (residual.finished, before_bias) if "bias" in piece.tensors else (residual.finished,):
+        gate, up = np.split(residual.stored(sums), 2, axis=-1)
+        result = residual.stored(ACTIVATIONS[piece.activation].function(gate)) * up * piece.value("scale_out")
+        kernels.append(Kernel(finite_part(result - residual.exact)))
+    return kernels
 
 
 def rounding_at_random(residual: Residual) -> list[Kernel]:

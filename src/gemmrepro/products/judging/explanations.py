@@ -39,8 +39,8 @@ def is_like_usual_kernel(seen: Inspection, as_part: bool = False) -> bool:
     is_one_rounding_off = bool(np.all(sample.residual.excess <= sample.bounds.resolution))
 
     def excuses(step: Narrow, kernel: Kernel) -> bool:
-        if _is_constant(seen):
-            return kernel.is_usual and (is_one_rounding_off or kernels.nearly_gives(kernel))
+        if is_constant(seen):
+            return kernel.is_usual and is_one_rounding_off  # some kernel gives nearly any few numbers
         if kernel.is_usual and not (is_faint and step == "partials"):
             return bool(kernel.error.any())
         return step not in ONLY_IF_ALLOWED and misrounded.sum() >= ENOUGH and kernels.nearly_gives(kernel)
@@ -49,14 +49,14 @@ def is_like_usual_kernel(seen: Inspection, as_part: bool = False) -> bool:
     return bool(_smallest_sets(usual, seen, LOUDER if as_part else LOUDER_THAN_USUAL))
 
 
-def _is_constant(seen: Inspection) -> bool:
+def is_constant(seen: Inspection) -> bool:
     """Whether the output is many copies of a few sums, so that its error is a few numbers and no noise."""
     return seen.comparison.count < ENOUGH and seen.sample.residual.out.size >= MANY
 
 
 def _not_ruled_out(ladders: Ladders, seen: Inspection) -> Ladders:
     nearly_gives = seen.kernels.nearly_gives
-    if _is_constant(seen):  # a loud kernel errs by some amount there, and not by any amount below that
+    if is_constant(seen):  # a loud kernel errs by some amount there, and not by any amount below that
         return _only(ladders, lambda _, each: (each.is_usual and bool(each.error.any())) or nearly_gives(each))
 
     # Beside other noise, cutting the result looks like any small loss. So it is never suggested there.
@@ -100,7 +100,7 @@ def _smallest_sets(ladders: Ladders, seen: Inspection, louder: float) -> list[li
     overflowed = seen.outside & ~window.finite
     if np.any(overflowed & (window.excess > seen.legal_limit(seen.bounds))):
         return []
-    has_bits_to_compare = seen.comparison.count >= ENOUGH or _is_constant(seen)
+    has_bits_to_compare = seen.comparison.count >= ENOUGH or is_constant(seen)
 
     found: list[list[Narrow]] = []
     for steps in _possible_sets(ladders, seen):

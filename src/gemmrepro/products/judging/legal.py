@@ -327,7 +327,8 @@ class LegalKernels:
         words = [word for word, applies in late.items() if applies]
         each_alone: list[Fields] = [{word: "late"} for word in words]
         all_together: list[Fields] = [dict.fromkeys(words, "late")] if words else []
-        return self._simulate([replace(self._base, **fields) for fields in each_alone + all_together], self._unit)
+        kernels = self._simulate([replace(self._base, **fields) for fields in each_alone + all_together], self._unit)
+        return kernels + effects.rounding_the_gate(self.residual)
 
     @lazy
     def _truncating(self) -> list[Kernel]:

@@ -71,9 +71,9 @@ def _dequantising_rounds(plan: Plan, piece: Product) -> bool:
     return (0 not in piece.shape and rounds(piece.corner(1))) or rounds(piece.whole())
 
 
-def describe(plan: Plan, k: int) -> str:
+def describe(plan: Plan, k: int, names_hardware: bool = True) -> str:
     """What a kernel that follows the plan does, in whole sentences. The last has no full stop."""
-    sentences = [*_inputs(plan), _sum(plan, k), *_slices(plan, k)]
+    sentences = [*_inputs(plan), _sum(plan, k, names_hardware), *_slices(plan, k)]
     if finish := _finish(plan):
         sentences.append(f"It {_listed(finish)}")
     return ". ".join(sentences)
@@ -96,11 +96,13 @@ def _inputs(plan: Plan) -> list[str]:
     return sentences
 
 
-def _sum(plan: Plan, k: int) -> str:
+def _sum(plan: Plan, k: int, names_hardware: bool) -> str:
     if plan.step == "integer":
         return "The kernel adds the products exactly, as integers"
     if plan.products:
         sentence = f"The kernel rounds each product to {plan.products} before it adds it"
+    elif not names_hardware:
+        sentence, plan = "The kernel adds the products", replace(plan, step="fma", block=0)
     elif plan.step == "fma":
         sentence = "The kernel adds with fused multiply-adds"
     else:

@@ -1,5 +1,6 @@
 """Find a fault, and name its cause. A cause that does not fit the error is never named."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -19,7 +20,7 @@ from gemmrepro.products.judging.finding import Finding
 
 # A range of k has three unknowns, and there are millions of ranges.
 _LEAST_FOR_A_RANGE = 6
-_FROM_WRONG_SCALES = ("not-finite", "zeros", "gain", "terms", "block-scale", "line-factors")
+_FROM_WRONG_SCALES = ("not-finite", "zeros", "terms", "block-scale", "line-factors")
 
 
 def find_fault(inquiry: Inquiry, by_place: bool) -> Finding | None:
@@ -53,12 +54,19 @@ def name_fault(inquiry: Inquiry, wrong: Array, otherwise: Reason) -> Finding:
     if wrong.any():
         found = _by_signature(inquiry, wrong) or _by_fit(inquiry, wrong) or _by_part(inquiry)
     found = found or _defect(inquiry, otherwise)
-    cause = found.reasons[0]
-    # Values from past the end of the scales are any factors at all, but not just the 2 of something added twice.
-    may_be_scales = cause.code in (otherwise.code, *_FROM_WRONG_SCALES) and cause.fields.get("factor") != 2
-    if may_be_scales and (past_the_end := meets_end_of_scales(inquiry.seen.survey, wrong)):
+    if _may_be_wrong_scales(found.reasons[0], otherwise, inquiry) and (
+        past_the_end := meets_end_of_scales(inquiry.seen.survey, wrong)
+    ):
         return replace(found, reasons=[*found.reasons, past_the_end])
     return found
+
+
+def _may_be_wrong_scales(cause: Reason, otherwise: Reason, inquiry: Inquiry) -> bool:
+    """Values from past the end of the scales are any factors at all. So they are not round, nor alike in all blocks."""
+    if cause.code != "gain":
+        return cause.code in (otherwise.code, *_FROM_WRONG_SCALES)
+    is_round = any(math.isclose(cause.fields["factor"], each, rel_tol=0.01) for each in (2, 0.5, -1))
+    return not is_round and not inquiry.seen.window.piece.scaled_along_k
 
 
 def _by_signature(inquiry: Inquiry, wrong: Array) -> Finding | None:

@@ -55,7 +55,12 @@ class Inquiry:
     @property
     def suspected(self) -> Reason | None:
         """After `proof`: a change that the error follows, and that of no simulated kernel does."""
-        return next((each.reason for found, each in self.unproven if found == Support.SUSPECTED), None)
+        suspected = next((each.reason for found, each in self.unproven if found == Support.SUSPECTED), None)
+        # A kernel's last rounding can have a pattern that its error before that rounding lacks, as ties do.
+        kernels = self.seen.kernels
+        if suspected and any(map(kernels.nearly_gives, kernels.common.get("bias", []))):
+            return None
+        return suspected
 
     def giving_the_bits(self, unrounded: Array) -> Reason | None:
         """A fault that turns these healthy values into nearly every bit of the output, as no legal kernel does.
@@ -63,12 +68,14 @@ class Inquiry:
         It may be far smaller than an ulp. It then shows only in which way the elements near a boundary were rounded.
         """
         window, sample, evidence = self.seen.window, self.seen.sample, self.regions()[0]
-        if np.count_nonzero(differ(window.stored(unrounded), window.out) & window.distinct) < ENOUGH / 2:
+        without_fault = window.count_misses(unrounded, window.out)
+        distinct = int(np.count_nonzero(differ(window.stored(unrounded), window.out) & window.distinct))
+        if min(without_fault, distinct) < ENOUGH / 2:
             return None
         lost = (terms.hypothesis(evidence, each) for each in terms.tails(window.k) + self.likely_terms(evidence))
         faults = [each for each in (*lost, *self.simple_faults(evidence)) if not each.is_fitted]
         misses = [window.count_misses(unrounded + each.change, window.out) for each in faults]
-        if not faults or min(misses) > NEARLY_ALL_MISSED * window.count_misses(unrounded, window.out):
+        if not faults or min(misses) > NEARLY_ALL_MISSED * without_fault:
             return None
         fault = faults[int(np.argmin(misses))]
 
