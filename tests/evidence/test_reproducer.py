@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from evidence.reproducer.cpu_runtime import compile_for_the_cpu
 from evidence_cases import CASE, contents, gemmrepro, project
+from reproducer.cpu_runtime import compile_for_the_cpu
 
 from gemmrepro.core.files import save_tensors
 from gemmrepro.core.formats import FORMATS
