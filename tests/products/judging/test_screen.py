@@ -135,3 +135,11 @@ def test_a_fault_under_narrow_noise_outside_the_corner_is_doubtful():
     assert screened(product, out).steps == ("tf32",)
     out[:, 128:] = np.nextafter(out[:, 128:], np.inf)
     assert screened(product, out) is None
+
+
+@pytest.mark.parametrize("order", ["a-first", "b-first"])
+def test_a_plan_that_only_the_rest_of_the_output_tells_from_another_passes(order):
+    scales = {"scale_a": draw((1024, 1), "fp32", 3, 0.5), "scale_b": draw((1, 1024), "fp32", 4, 0.5)}
+    product = operands(1024, 1024, 64, "e4m3", **scales)
+    out = replay(product, f"hopper scales={order} out=bf16")
+    assert f"scales={order}" in screened(product, out).reason.fields["plan"]

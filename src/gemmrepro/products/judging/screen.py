@@ -39,6 +39,8 @@ from gemmrepro.products.simulation.search.witnesses import EFFORT, LONGEST_SEARC
 _USUAL_STEPS = {"tf32", "fp8-accumulator", "dequantised", "partials", "bias"}
 _EFFORT = EFFORT // 8
 _MOST_REPLAYED = 2**32  # terms that are replayed whole, which takes one core most of a second
+# The three orders of multiplying by two scales differ in so few elements that the window may not tell them apart.
+_MOST_PLANS = 3
 # Elements in a corner of the window: enough to rule out most outputs that are not quiet, and most wrong plans.
 _GLANCE, _SIFTED = 2**8, 2**12
 
@@ -156,19 +158,25 @@ def _by_usual_plan(product: Product, window: Product) -> Passed | None:
     """Plans are sifted on a corner of the window, and one that is left must give all of it."""
     corner = Residual(piece_on_host(window.corner(_SIFTED)))
     search = Search(window, corner.piece, 2 * corner.misrounded, _EFFORT)
-    fit = usual_fit(search) if search.confirms_all else None
-    if fit is None:
+    if not search.confirms_all:
         return None
-    plan = without_idle_steps(search, fit).plan
-    inputs_fit_tf32 = (
-        window.has_fp32_inputs and Bounds(corner).on_tensor_cores and Bounds(Residual(window)).on_tensor_cores
-    )
-    steps = steps_taken(plan, window, inputs_fit_tf32)
-    if steps and not (_USUAL_STEPS.issuperset(steps) and tells_from(corner, corner.rounded)):
-        return None
-    if swallowed_addend(corner, plan):
-        return None
-    # At full precision any fault would be among the worst elements. Under a narrow step's noise it may be anywhere.
-    if steps and window.shape != product.shape and first_miss(product, plan, _MOST_REPLAYED):
-        return None
-    return Passed(tuple(steps), "replay", reason("window-replayed", plan=str(plan), steps=steps, format=plan.out))
+    for _ in range(_MOST_PLANS):
+        fit = usual_fit(search)
+        if fit is None:
+            return None
+        plan = without_idle_steps(search, fit).plan
+        inputs_fit_tf32 = (
+            window.has_fp32_inputs and Bounds(corner).on_tensor_cores and Bounds(Residual(window)).on_tensor_cores
+        )
+        steps = steps_taken(plan, window, inputs_fit_tf32)
+        if steps and not (_USUAL_STEPS.issuperset(steps) and tells_from(corner, corner.rounded)):
+            return None
+        if swallowed_addend(corner, plan):
+            return None
+        # At full precision any fault would be among the worst elements. Under a narrow step's noise it may be anywhere.
+        miss = first_miss(product, plan, _MOST_REPLAYED) if steps and window.shape != product.shape else None
+        if miss is None:
+            replayed = reason("window-replayed", plan=str(plan), steps=steps, format=plan.out)
+            return Passed(tuple(steps), "replay", replayed)
+        search.learn(*miss)
+    return None

@@ -79,6 +79,10 @@ class Search:
     def confirms(self, plan: Plan) -> bool:
         return all(_survivors([plan], witnesses) for witnesses in self.witnesses) and not self._refutation(plan)
 
+    def learn(self, piece: Product, wrong: Array) -> None:
+        """Elements that a plan got wrong elsewhere in the output. Every plan that is found later gives them."""
+        self.witnesses.append(self._draw(piece, wrong))
+
     def _refutation(self, plan: Plan) -> Product | None:
         """Elements that the plan gets wrong, if there are any."""
         if plan == self.made_by:
