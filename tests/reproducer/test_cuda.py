@@ -29,7 +29,7 @@ from gemmrepro.pipeline.toolkits.project import Project, shipped
 from gemmrepro.products.exact import exact
 
 MACHINE = probe()
-USER_CODE = Path(__file__).parents[2] / "pipeline/backends/user_code"
+USER_CODE = Path(__file__).parents[1] / "pipeline/backends/user_code"
 
 # Its implementation; and what it adds to a problem of 132 x 144 x 640, whose `b` is column-major.
 KINDS = {
