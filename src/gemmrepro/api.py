@@ -11,7 +11,7 @@ from gemmrepro.checking.examine import Examined, examine
 from gemmrepro.checking.given import DESCRIPTIONS, array_of, from_keywords, read_ignore
 from gemmrepro.checking.matching_wording import describe_match
 from gemmrepro.checking.replaying import replay_given
-from gemmrepro.checking.wording import describe
+from gemmrepro.checking.wording import as_failure, describe
 from gemmrepro.core.formats import Array
 from gemmrepro.core.pytorch import unless_device_is_full
 from gemmrepro.errors import InputError, missing_dependency
@@ -97,7 +97,7 @@ def assert_correct(
             return cases.save_failure(Path(save_case), examined, a, b, function, steps)
 
         message += _saved(save)
-    raise AssertionError(message)
+    raise AssertionError(as_failure(examined.judgement, message))
 
 
 def match(
@@ -146,7 +146,7 @@ def assert_matches(
     if save_case is not None:
         saved = (reference, call.args, call.kwargs, matched.actual, actual if callable(actual) else None)
         message += _saved(lambda cases: cases.save_mismatch(Path(save_case), *saved, gradients=gradients, allow=steps))
-    raise AssertionError(message)
+    raise AssertionError(as_failure(judgement, message))
 
 
 def replay(a: Any = None, b: Any = None, plan: str = "", *, dtype: Any = None, **operands: Any) -> Array:

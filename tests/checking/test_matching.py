@@ -47,7 +47,7 @@ def test_a_failure_says_why_and_where():
     with pytest.raises(AssertionError) as failure:
         gemmrepro.assert_matches(BAD, rms_norm, (X, WEIGHT))
     text = " ".join(str(failure.value).split())
-    assert text.startswith("defect. The output is wrong.")
+    assert text.startswith("defect. ") and "verdict defect. The output is wrong." in text
     assert "has the constant 1e-06, but the kernel uses 0.0001" in text
     assert "out[" in text
 

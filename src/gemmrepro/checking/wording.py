@@ -7,7 +7,7 @@ what to do. The evidence and a tolerance come last, for those who read on.
 import textwrap
 from collections.abc import Mapping
 
-from gemmrepro.checking.advice import is_note, note, option
+from gemmrepro.checking.advice import Spelling, is_note, note, option
 from gemmrepro.checking.examine import Examined
 from gemmrepro.checking.product import size
 from gemmrepro.core.difference import difference
@@ -27,6 +27,8 @@ _BASES = {
     "bound": "bound: a proof of how far full precision can be from the exact product",
     "statistics": "statistics: the error was compared with those of simulated correct kernels",
 }
+# Reasons that only lead up to a cause, by saying where it is or how sure.
+_PREAMBLES = ("in-output", "in-group", "suspected", "right-without", "wrong-without")
 _MATMUL_FLAGS = "torch.backends.cuda.matmul"
 # Mean errors within this factor of each other are called about equal.
 _ABOUT_EQUAL = 1.05
@@ -63,6 +65,23 @@ def describe(examined: Examined, is_saved: bool = False) -> str:
     if judgement.tolerance:
         evidence |= _tolerance(examined, judgement.tolerance)
     return f"{judgement.verdict}. {_meaning(examined)}\n{labelled(answer)}\n\n{labelled(evidence)}"
+
+
+def as_failure(judgement: Judgement, description: str) -> str:
+    """The message of an assertion. pytest's summary has only the start of its first line, so that gives the cause."""
+    return f"{judgement.verdict}. {_cause_in_short(judgement)}\n  {'verdict':<10} {description}"
+
+
+def _cause_in_short(judgement: Judgement) -> str:
+    reasons = judgement.reasons
+    if judgement.verdict == "reduced-precision":
+        format = next((each.fields["format"] for each in reasons if "format" in each.fields), "a narrower format")
+        return f"The kernel {', or '.join(judge_wording.doings(judgement.explanations, format))}."
+    telling = next((each for each in reasons if each.code not in _PREAMBLES), reasons[0])
+    step = telling.fields.get("step")
+    if isinstance(step, dict):  # a line of a reference, whose quoted code would push the cause out of sight
+        telling = Reason(telling.code, telling.fields | {"step": step | {"code": ""}})
+    return _seen(telling, "python")
 
 
 def labelled(lines: dict[str, str]) -> str:
@@ -155,13 +174,12 @@ def _about_narrow_steps(examined: Examined) -> list[str]:
 
 def _cause(examined: Examined) -> str:
     """The judgement's `cause`, less the advice in it, which is shown under "to do"."""
-    sentences = []
-    for reason in examined.judgement.reasons:
-        if is_note(reason):
-            sentences.append(note(reason, examined.spelling).seen)
-        elif reason.code != "probe":
-            sentences.append(judge_wording.sentence(reason))
-    return " ".join(filter(None, sentences))
+    reasons = [each for each in examined.judgement.reasons if each.code != "probe"]
+    return " ".join(filter(None, (_seen(each, examined.spelling) for each in reasons)))
+
+
+def _seen(reason: Reason, spelling: Spelling) -> str:
+    return note(reason, spelling).seen if is_note(reason) else judge_wording.sentence(reason)
 
 
 def _extents(examined: Examined) -> dict[str, int]:

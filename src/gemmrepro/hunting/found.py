@@ -83,8 +83,11 @@ class Found:
     def assert_none(self) -> None:
         """Raise AssertionError if there is a fault, or if too little was checked to say that there is none."""
         __tracebackhide__ = True  # pytest then shows the caller's line
-        if self.faults or self.gaps:
-            raise AssertionError(str(self))
+        # pytest's summary has only the start of the first line, so that says what is wrong.
+        if self.faults:
+            raise AssertionError(f"{self.faults[0].rule}. {self.faults[0].cause}\n{self}")
+        if self.gaps:
+            raise AssertionError(f"{self.gaps[0]}\n{self}")
 
     def __str__(self) -> str:
         faults = {0: "No fault", 1: "1 fault"}.get(len(self.faults), f"{len(self.faults)} faults")

@@ -90,8 +90,12 @@ def sentence(why: Reason) -> str:
 
 def kernel_that(explanations: Sequence[Sequence[str]], format: str) -> str:
     """Such as "a kernel that rounds partial sums to bf16, or that keeps its accumulator in bf16"."""
-    kernels = [" and ".join(_STEPS[step].format(format=format) for step in steps) for steps in explanations]
-    return "a kernel that " + ", or that ".join(kernels)
+    return "a kernel that " + ", or that ".join(doings(explanations, format))
+
+
+def doings(explanations: Sequence[Sequence[str]], format: str) -> list[str]:
+    """What a kernel does under each explanation, such as "rounds partial sums to bf16"."""
+    return [" and ".join(_STEPS[step].format(format=format) for step in steps) for steps in explanations]
 
 
 def _period(name: str, period: int, start: int, end: int) -> str:
