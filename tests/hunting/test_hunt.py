@@ -296,5 +296,5 @@ def test_the_manuals_example_fails_as_it_shows():
     page = (Path(__file__).parents[2] / "docs/hunting.md").read_text()
     example = {}
     exec(re.search(r"(?s)```python\n(.*?)```", page)[1], example)
-    with pytest.raises(AssertionError, match=re.search(r"wrong where [^(]+", page)[0]):
+    with pytest.raises(AssertionError, match="^" + re.search(r"AssertionError: (.*)", page)[1]):
         example["test_kernel"]()

@@ -12,6 +12,5 @@ def test_the_manuals_example_fails_as_the_manual_says(tmp_path):
     (tmp_path / "test_window.py").write_text(source)
     with pytest.raises(AssertionError) as failure:
         runpy.run_path(str(tmp_path / "test_window.py"))
-    # The figures at the end depend on how this CPU's own attention rounds.
-    cause = " ".join(printed.split()).partition("The error shows")[0].removeprefix("AssertionError: ")
+    cause = " ".join(printed.split()).removeprefix("AssertionError: ")
     assert " ".join(str(failure.value).split()).startswith(cause)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gemmrepro.pipeline.runner.machine import examine
 
-SHOWN_GPU = "H200"  # other GPUs choose other kernels, so they print other things
+SHOWN_GPU = "H100"  # other GPUs choose other kernels, so they print other things
 OMISSION = "..."
 
 # Durations, and ratios of two durations. Every other number must be the same on every machine.

@@ -1,4 +1,4 @@
-"""What a worker is told of a product. docs/extending.md has every field.
+"""What a worker is told of a product. pipeline/runner/worker.py describes the protocol.
 
 An operand that is one number is `NAME=0.5`, and `numbers` lists those that the problem has. One that is a tensor has
 `NAME.dtype` and `NAME.shape`, and `tensors` lists those.

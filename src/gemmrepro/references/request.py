@@ -1,4 +1,4 @@
-"""What a worker is told of a reference's call. docs/extending.md has every field."""
+"""What a worker is told of a reference's call. pipeline/runner/worker.py describes the protocol."""
 
 import json
 

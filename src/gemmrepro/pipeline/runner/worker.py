@@ -1,4 +1,16 @@
-"""A worker process: one request line in, one JSON line out. A crash or a hang costs only the job that caused it."""
+"""A worker process: one request line in, one JSON line out. A crash or a hang costs only the job that caused it.
+
+A request is `key=value` fields with tabs between them. request.py and each operation's request.py make those of the
+call, and any other is one of the backend's options. `out` is where to write the dense row-major output, and `timed` is
+how many further calls to time. Each name in `tensors` is a field with the path of a raw file that never changes.
+
+A reply has a `status`: `ok`, `unsupported`, `failed`, or `not-run` for code that cannot be imported (`unimportable`)
+and for PTX that the driver cannot compile. Where they are known, it also has `reason`, `kernels`, `algorithm`,
+`time_ms`, `guard_bytes`, `device`, `libraries` and `packages`. An empty line before it says that the call begins.
+
+In a hunt, a refusal is `unsupported`, any other exception that leaves the device usable is `raised`, and an output of
+another shape or format is `misshapen`. A worker that serves from a fork survives a failed job, and says `goes_on`.
+"""
 
 import contextlib
 import json

@@ -2,7 +2,8 @@
 
     bound = (sum_error + epilogue_error) * size + what flushing subnormals loses
 
-`size` is the largest partial sum. docs/verdicts.md has the derivation.
+`size` is the largest partial sum, which residual.py estimates as the reach. `Step.error_per_term` derives what a tensor
+core loses. The bound is linear in K, because cutting always errs toward zero.
 """
 
 import numpy as np

@@ -1,6 +1,6 @@
 """Pass the outputs that are plainly healthy, at a small part of the judge's cost. The screen never fails an output.
 
-An output passes if one of these holds. docs/verdicts.md says why each is enough.
+An output passes if one of these holds. None of them leaves an error large enough to hide a fault in.
 
 1. Every element is the exact value, rounded once.
 2. Every element is quiet, as quiet.py defines it.

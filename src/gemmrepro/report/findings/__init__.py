@@ -1,4 +1,4 @@
-"""What a case's results establish, as data. report/words/ puts it into words, and docs/report.md has the rules."""
+"""What a case's results establish, as data. report/words/ puts it into words, and docs/report.md sums it up."""
 
 from dataclasses import dataclass
 

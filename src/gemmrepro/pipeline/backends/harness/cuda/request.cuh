@@ -1,4 +1,4 @@
-// A request line becomes a job, with its operands on the GPU. docs/backends.md describes the fields.
+// A request line becomes a job, with its operands on the GPU. runner/worker.py describes the fields.
 #pragma once
 
 #include <climits>

@@ -1,4 +1,4 @@
-"""The loop of every Python worker. It needs only the standard library; docs/backends.md describes the protocol."""
+"""The loop of every Python worker. It needs only the standard library; runner/worker.py describes the protocol."""
 
 import json
 import os
