@@ -16,7 +16,15 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "config/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def commands_in(text):
+    """Those between backticks, in a shell's block, or on an indented line. The names of formats are no commands."""
+    in_blocks = "".join(re.findall(r"(?s)```(?:sh|console)\b.*?```", text))
+    command = r"gemmrepro ([a-z]+)([^`#\n]*)"
+    in_text = re.findall(rf"(?m)(?:(?<!`format`: )(?<!`format` is )(?<!`format` \()`|^    ){command}", text)
+    return in_text + re.findall(rf"(?m)^(?:\$ )?(?:\w+=\w+ )?{command}", in_blocks)
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_commands_and_options_exist(page):
     text, commands = page.read_text(), typer.main.get_command(app_for([])).commands
     links = re.findall(r"\]\((?!https://)([^)#]+)", text)
@@ -24,9 +32,7 @@ def test_links_commands_and_options_exist(page):
     for path, anchor in re.findall(r"\]\((?!https://)([^)#]*)#([^)]+)", text):
         headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (path or page.name)).read_text())
         assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], path
-    for name, arguments in re.findall(
-        r"(?m)(?:(?<!`format`: )(?<!`format` is )(?<!`format` \()`|^|^\$ )gemmrepro ([a-z]+)([^`#\n]*)", text
-    ):
+    for name, arguments in commands_in(text):
         known = {option for parameter in commands[name].params for option in parameter.opts}
         assert set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", arguments)) <= known, name
 
