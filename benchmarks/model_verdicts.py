@@ -1,4 +1,4 @@
-"""What `compare` says of harmless pairs and of planted mistakes in two real models, and whether `capture` accuses them.
+"""What `compare` says of harmless pairs and of planted mistakes in real models, and whether `capture` accuses them.
 
 Usage: python benchmarks/model_verdicts.py [WORD ...], which runs the rows that have one of those words. It needs
 `transformers`, `torchao` and `peft`, and downloads the models. It exits with 1 if any row is wrong.
@@ -9,13 +9,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import peft
 import torch
 from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
-from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoModelForSpeechSeq2Seq, AutoTokenizer
 
 import gemmrepro
 
@@ -23,6 +24,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LANGUAGE, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "microsoft/resnet-50"
 TEXT = "The two results differ in their last bits, and nobody knows whether that is a bug."
 HARMLESS = ("rounding", "identical")
+OPTIMISERS = {"bf16": {"foreach": False}, "fp32": {"foreach": True}, "autocast": {"fused": True}}
 Run = Callable[[], Any]
 
 
@@ -54,6 +56,14 @@ def changed(model: nn.Module, module: str, **attributes: Any) -> nn.Module:
     model = copy.deepcopy(model)
     for name, value in attributes.items():
         setattr(model.get_submodule(module), name, value)
+    return model
+
+
+def folded(model: nn.Module) -> nn.Module:
+    model = copy.deepcopy(model)
+    for layer in [each for each in model.modules() if hasattr(each, "normalization")]:
+        layer.convolution = nn.utils.fuse_conv_bn_eval(layer.convolution, layer.normalization)
+        layer.normalization = nn.Identity()
     return model
 
 
@@ -117,6 +127,7 @@ def vision_rows(wide: nn.Module, image: torch.Tensor) -> Iterator[Row]:
     model, narrow = copy.deepcopy(wide).bfloat16(), image.bfloat16()
     last = copy.deepcopy(wide).to(memory_format=torch.channels_last)
     yield Row("ResNet, channels last", partial(wide, image), partial(last, image.to(memory_format=torch.channels_last)))
+    yield Row("ResNet, batch norms folded in", partial(wide, image), partial(folded(wide), image))
     yield Row("ResNet, fp32 against bf16", partial(wide, image), partial(model, narrow))
     halved = changed(model, "resnet.embedder.embedder.convolution", __class__=ConvolvesInTwoHalves)
     healthy, layer = (partial(model, narrow), partial(halved, narrow)), "resnet.encoder.stages.2.layers.3.layer.1"
@@ -137,37 +148,53 @@ def compared(row: Row) -> bool:
     return outcome != "WRONG"
 
 
-def captured(title: str, model: nn.Module, inputs: dict[str, torch.Tensor]) -> bool:
-    """A pass of inference, and a step of training."""
-    model = copy.deepcopy(model).bfloat16()
-    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, foreach=False)
+def captured(title: str, model: nn.Module, inputs: dict[str, torch.Tensor], precision: str) -> bool:
+    """A pass of inference, and a step of training. Each precision has another of the optimiser's implementations."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    model = model.to(DEVICE, dtype)
+    inputs = {name: x.to(DEVICE, dtype if x.is_floating_point() else None) for name, x in inputs.items()}
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, **OPTIMISERS[precision])
+    start = time.process_time()
     with gemmrepro.capture() as recording:
-        model(**inputs)
-        with torch.enable_grad():
-            model.train()(**inputs).loss.backward()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "autocast", cache_enabled=False):
+            model(**inputs)
+            with torch.enable_grad():
+                loss = model.train()(**inputs).loss
+        loss.backward()
         optimiser.step()
-    print(f"{'WRONG' if recording.suspects else 'ok'}: {title}\n  {recording}", flush=True)
+    print(f"{'WRONG' if recording.suspects else 'ok'}: {title} ({time.process_time() - start:.0f} s)")
+    print(f"  {recording}", flush=True)
     return not recording.suspects
 
 
 @torch.no_grad()
 def main(*words: str) -> int:
-    torch.manual_seed(0)
-    language = AutoModelForCausalLM.from_pretrained(LANGUAGE, dtype=torch.float32).to(DEVICE)
-    tokens = AutoTokenizer.from_pretrained(LANGUAGE)(TEXT, return_tensors="pt").input_ids.to(DEVICE)
-    vision = AutoModelForImageClassification.from_pretrained(VISION).to(DEVICE)
-    image, labels = torch.randn(2, 3, 96, 96, device=DEVICE), torch.tensor([1, 2], device=DEVICE)
-
     def is_chosen(title: str) -> bool:
         return not words or any(word in title for word in words)
 
-    rows = (row for each in (language_rows(language, tokens), vision_rows(vision, image)) for row in each)
-    results = [compared(row) for row in rows if is_chosen(row.title)]
-    for title, model, inputs in [
-        ("capture of SmolLM2", language, {"input_ids": tokens, "labels": tokens}),
-        ("capture of ResNet", vision, {"pixel_values": image.bfloat16(), "labels": labels}),
-    ]:
-        results += [captured(title, model, inputs)] if is_chosen(title) else []
+    torch.manual_seed(0)
+    tokens = AutoTokenizer.from_pretrained(LANGUAGE)(TEXT, return_tensors="pt").input_ids
+    images = {"pixel_values": torch.randn(2, 3, 224, 224), "labels": torch.tensor([1, 2])}
+    speech = {"input_features": torch.randn(1, 80, 3000) / 3, "labels": tokens}
+    models = {
+        "SmolLM2": (AutoModelForCausalLM, LANGUAGE, {"input_ids": tokens, "labels": tokens}),
+        "ResNet-50": (AutoModelForImageClassification, VISION, images),
+        "ViT": (AutoModelForImageClassification, "google/vit-base-patch16-224", images),
+        "Whisper": (AutoModelForSpeechSeq2Seq, "openai/whisper-tiny", speech),
+    }
+
+    def loaded(name: str) -> nn.Module:
+        kind, path, _ = models[name]
+        return kind.from_pretrained(path, dtype=torch.float32).to(DEVICE)
+
+    results = []
+    if not words or not all(word.startswith("capture") for word in words):
+        image = images["pixel_values"][..., :96, :96].contiguous().to(DEVICE)
+        rows = chain(language_rows(loaded("SmolLM2"), tokens.to(DEVICE)), vision_rows(loaded("ResNet-50"), image))
+        results += [compared(row) for row in rows if is_chosen(row.title)]
+    for name, precision in product(models, OPTIMISERS):
+        if is_chosen(title := f"capture of {name} in {precision}"):
+            results.append(captured(title, loaded(name), models[name][2], precision))
     return int(not all(results))
 
 

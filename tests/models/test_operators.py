@@ -161,7 +161,7 @@ def test_many_captures_do_not_wear_out_the_compilers_patience():
     for _ in range(3):
         with gemmrepro.capture() as recording:
             compiled(torch.ones(4, 16))
-        assert "torch.compile" in str(recording)
+        assert recording.operators[-1].call == "torch.compile"
     assert len(graphs) == 1
 
 

@@ -63,7 +63,7 @@ def test_a_mistake_is_named_behind_a_harmless_difference(module):
     culprit = difference.culprit
     assert (difference.verdict, culprit.module) == ("different", module)
     assert (culprit.argument.kind, culprit.argument.values) == (kind, values)
-    with pytest.raises(AssertionError, match=rf"^different\. .* in {module}"):
+    with pytest.raises(AssertionError, match=rf"^different\. In {module}, "):
         difference.assert_harmless()
 
 

@@ -13,10 +13,9 @@ from gemmrepro import atomic
 from gemmrepro.core.formats import FORMATS, canonical
 from gemmrepro.core.pytorch import to_array
 from gemmrepro.errors import InputError
-from gemmrepro.models.operator_judging import SeenOperator
 from gemmrepro.models.operators import kind_of, named_arguments
 from gemmrepro.models.product.judging import case_name, draft_of
-from gemmrepro.models.seen import SeenProduct
+from gemmrepro.models.seen import SeenOperator, SeenProduct
 from gemmrepro.products.case_draft import CaseDraft, WriteDraft
 from gemmrepro.references.call import ReferenceCall, Slot
 from gemmrepro.references.calling import mapped
@@ -32,7 +31,7 @@ def product_case(call: SeenProduct, write_draft: WriteDraft) -> CaseWriter:
 def operator_case(call: SeenOperator, write_draft: WriteDraft) -> CaseWriter:
     """The case has a Python file beside it, in which the operator is both the kernel and its own reference."""
     if call.func is None:
-        raise InputError("a module's reference takes the module, which a case cannot hold; use `assert_matches`")
+        raise InputError("a case cannot hold a module or a compiled graph; test it with `assert_matches`")
     tensors: dict[str, torch.Tensor] = {}
 
     def parameter(tensor: torch.Tensor) -> _Name:
@@ -46,7 +45,8 @@ def operator_case(call: SeenOperator, write_draft: WriteDraft) -> CaseWriter:
     described = _described(tensors, outputs)
     name = case_name(call.place.module, call.name)
     file = f"{name.replace('-', '_')}_{hashlib.sha256(source).hexdigest()[:8]}.py"
-    kernel = {"backend": "python", "file": file, "function": "kernel", "framework": "torch", "permitted": call.allowed}
+    allowed = list(call.allowed)
+    kernel = {"backend": "python", "file": file, "function": "kernel", "framework": "torch", "permitted": allowed}
     kernel |= {} if any(x.is_cuda for x in outputs.values()) else {"device": "cpu"}
     draft = CaseDraft(
         file_name=f"{name}.yaml",
@@ -54,7 +54,7 @@ def operator_case(call: SeenOperator, write_draft: WriteDraft) -> CaseWriter:
         call=described,
         outputs={"captured": described.join([np.array(to_array(x)) for x in outputs.values()])},
         implementations={"torch": kernel},
-        allow=call.allowed,
+        allow=allowed,
         fields={"reference": {"file": file, "function": "reference"}, "symptom": {"of": "torch"}},
     )
 

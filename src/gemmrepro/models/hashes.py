@@ -14,7 +14,15 @@ from functools import lru_cache
 import numpy as np
 import torch
 
+from gemmrepro.models.reductions import can_reduce, reduce
+
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BITS_OF_INFINITY = {
+    torch.bfloat16: 0x7F80,
+    torch.float16: 0x7C00,
+    torch.float32: 0xFF << 23,
+    torch.float64: 0x7FF << 52,
+}
 _ROW_SEED, _COLUMN_SEED = 0, 1 << 40
 # Elements at a time. A CPU gains from staying in its cache, and a GPU from few launches.
 _PIECE_ON_CPU, _PIECE_ELSEWHERE = 1 << 18, 1 << 24
@@ -59,12 +67,23 @@ def _label_and_total(tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
     matrix = _as_matrix(tensor)
     rows, columns = matrix.shape
     label = f"{str(tensor.dtype).removeprefix('torch.')} {rows}x{columns}"
-    if matrix.numel() <= _SMALL:  # the same sum, in fewer launches
+    if can_reduce(matrix):
+        return label, _total_in_one_launch(matrix)
+    if matrix.numel() <= _SMALL:  # the same sum, in fewer calls
         return label, (_words(matrix) * _all_factors(rows, columns, matrix.device)).sum()
     down, across = _factors(rows, _ROW_SEED, matrix.device), _factors(columns, _COLUMN_SEED, matrix.device)
     if matrix.stride(0) < matrix.stride(1):  # the same sum, in the order of memory
         matrix, down, across = matrix.T, across, down
     return label, (_line_sums(matrix, across) * down).sum()
+
+
+def _total_in_one_launch(matrix: torch.Tensor) -> torch.Tensor:
+    seeds = _ROW_SEED, _COLUMN_SEED
+    if matrix.stride(0) < matrix.stride(1):
+        matrix, seeds = matrix.T, (_COLUMN_SEED, _ROW_SEED)
+    words = matrix, matrix.element_size(), _BITS_OF_INFINITY.get(matrix.dtype, -1)
+    total = matrix.new_zeros((), dtype=torch.int64)
+    return reduce("hash", matrix.numel(), total, *words, *matrix.shape, *matrix.stride(), *seeds)
 
 
 def row_hashes(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from gemmrepro.models.product.operators import OPERATORS
 from gemmrepro.models.seen import Arguments
@@ -40,6 +39,7 @@ class OperatorKind(NamedTuple):
     is_stock: bool = False  # it is one of PyTorch's own, on tensors
     computes: bool = False  # it does more than to copy values
     only_relabels: bool = False  # it changes a tensor's shape or strides in place, and none of its values
+    is_elementwise: bool = False
     is_random: bool = False
     is_fused_attention: bool = False
 
@@ -65,6 +65,7 @@ def kind_of(func: Any) -> OperatorKind:
         is_stock=True,
         computes=not (is_factory or name.removesuffix("_") in _COPIES or torch.Tag.inplace_view in func.tags),
         only_relabels=torch.Tag.inplace_view in func.tags,
+        is_elementwise=torch.Tag.pointwise in func.tags or name.startswith(("_to_copy", "_foreach_")),
         is_random=torch.Tag.nondeterministic_seeded in func.tags and not is_attention,
         is_fused_attention=is_attention,
     )
@@ -89,7 +90,10 @@ def is_composite(func: Any) -> bool:
 
 
 def tensors_in(nest: Any) -> list[torch.Tensor]:
-    return [x for x in tree_leaves(nest) if isinstance(x, torch.Tensor)]
+    if isinstance(nest, torch.Tensor):
+        return [nest]
+    items = nest.values() if isinstance(nest, dict) else nest if isinstance(nest, list | tuple) else ()
+    return [tensor for item in items if not isinstance(item, int) for tensor in tensors_in(item)]
 
 
 def written_by(func: Any, args: tuple[Any, ...], kwargs: Arguments) -> list[torch.Tensor]:

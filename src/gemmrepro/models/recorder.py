@@ -1,8 +1,8 @@
 """What `gemmrepro.capture` returns: it judges each operator as the model runs, and keeps no tensor."""
 
-import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -14,19 +14,29 @@ import torch
 from gemmrepro.checking.advice import noted
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import Reason
-from gemmrepro.models.backlog import Backlog
+from gemmrepro.models import compiled
 from gemmrepro.models.cases import CaseWriter, operator_case, product_case
 from gemmrepro.models.model_run import HashedProduct, ModelRun, this_machine, write_run
-from gemmrepro.models.operator_judging import SeenOperator, judge_operator
-from gemmrepro.models.operator_references import reference_of, why_unfit
+from gemmrepro.models.operator_judging import judge_operator
+from gemmrepro.models.operator_references import calls_to_judge, floats_of, steps_of, why_unfit
 from gemmrepro.models.operators import kind_of, tensors_in, written_by
 from gemmrepro.models.product.judging import Captured, judge_call
-from gemmrepro.models.seen import Arguments, ModulePlace, References, SeenProduct, right_matrix
+from gemmrepro.models.seen import (
+    Arguments,
+    References,
+    SeenOperator,
+    SeenProduct,
+    is_plain,
+    right_matrix,
+    under_present_autocast,
+)
+from gemmrepro.models.separation import distance
+from gemmrepro.models.unseen import COMPILED
 from gemmrepro.models.watcher import RunningModule, Watcher, obstacle_to
 from gemmrepro.products.call import storage_of
 from gemmrepro.products.case_draft import WriteDraft
 from gemmrepro.references.calling import mapped
-from gemmrepro.references.outputs import Named, named
+from gemmrepro.references.outputs import named
 
 # Their hashes take about 200 MB. A capture may go on for longer, but it cannot then be saved or compared.
 MOST_STEPS = 100_000
@@ -47,27 +57,14 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
         self.not_judged = Counter[str]()  # reason: calls
         self._folder, self._write_draft, self._calls = folder, write_draft, calls
         self._seen = Counter[Hashable]()
-        self._backlog = Backlog(self._finish)
-        self._numbers = itertools.count()  # of the calls to judge
-        self._judged: dict[int, Captured] = {}
-        self._of_products: set[int] = set()  # the numbers of those that are matrix products
-        self._latest: int | None = None  # the number of the last call, if it has one
-        self._steps: list[tuple[HashedProduct, int | None]] = []  # each with the number of its last call
+        self.operators: list[Captured] = []  # every call that was judged, in the order of the run
+        self.products: list[Captured] = []  # those that are matrix products
+        self._latest: Captured | None = None  # the last product, if it was judged
+        self._steps: list[HashedProduct] = []
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
-        self._catch_up()
-
-    @property
-    def operators(self) -> list[Captured]:
-        """Every call that was judged, in the order of the run."""
-        self._catch_up()
-        return [self._judged[number] for number in sorted(self._judged)]
-
-    @property
-    def products(self) -> list[Captured]:
-        self._catch_up()
-        return [self._judged[number] for number in sorted(self._judged.keys() & self._of_products)]
+        self._finish_hashes()
 
     @property
     def suspects(self) -> list[Captured]:
@@ -81,15 +78,10 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
     def as_run(self) -> ModelRun:
         if len(self._steps) > MOST_STEPS:
             raise InputError(f"a capture of more than {MOST_STEPS:,} products cannot be saved or compared")
-        self._catch_up()
-        steps = [
-            replace(step, judgement=self._judged[number].judgement) if number in self._judged else step
-            for step, number in self._steps
-        ]
-        others = [each for number, each in self._judged.items() if number not in self._of_products]
-        return ModelRun(
-            steps, dict(self._unseen), this_machine(), [replace(each, case=None) for each in others if each.suspect]
-        )
+        self._finish_hashes()
+        products = set(map(id, self.products))
+        others = [replace(each, case=None) for each in self.suspects if id(each) not in products]
+        return ModelRun(list(self._steps), dict(self._unseen), this_machine(), others)
 
     def __str__(self) -> str:
         verdicts = Counter(each.judgement.verdict for each in self.operators)
@@ -102,11 +94,15 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
 
     def _on_call(self, call: SeenProduct) -> None:
         self._latest = None
-        matrices = [(x.shape, x.dtype, storage_of(x)) for x in (call.given["a"], right_matrix(call.given))]
-        if self._is_due((call.place, call.name, repr(call.settings), *matrices)):
-            self._latest = next(self._numbers)
-            self._of_products.add(self._latest)
-            self._backlog.add(self._latest, call)
+        if self._calls:
+            matrices = [(x.shape, x.dtype, storage_of(x)) for x in (call.given["a"], right_matrix(call.given))]
+            if not self._is_due((call.place, call.name, repr(call.settings), *matrices)):
+                return
+        try:
+            self._latest = self._kept(judge_call(call), partial(product_case, call, self._write_draft))
+            self.products.append(self._latest)
+        except InputError as error:
+            self.not_judged[f"{call.name}: {error}"] += 1
 
     def _is_due(self, site: Hashable) -> bool:
         if self._calls is None:
@@ -119,50 +115,89 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
     def _run_operator(self, func: Any, args: Any, kwargs: Arguments) -> Any:
         kind = kind_of(func)
         # The parts of a module that is judged as a whole are left out, but for its products.
-        if kind.is_product or self._is_vouched_for():
+        if kind.is_product or self._is_vouched_for() or not self._can_judge(func, args, kwargs):
             return func(*args, **kwargs)
-        with self._our_work():
-            reference = self._reference(func, args, kwargs)
-            written = {id(x) for x in written_by(func, args, kwargs)} if reference else set()
-            before = mapped((args, kwargs), lambda x: x.clone() if id(x) in written else x)
-        out = func(*args, **kwargs)
-        if reference:
+        before, written = (args, kwargs), written_by(func, args, kwargs)
+        if written:
             with self._our_work():
-                place = self._place()
-                if kind.name.startswith("_foreach_"):
-                    for call in _one_by_one(place, func, before, args[0] if kind.writes else out):
-                        self._judge(call)
-                elif out is None:
-                    self._note_unseen(f"{kind.name}, which writes several tensors")
-                else:
-                    self._judge(
-                        SeenOperator(
-                            place, kind.name, reference, before[0], before[1], _judged_outputs(func, out), func
-                        )
-                    )
+                copies = {id(x): x.clone() for x in written}
+            before = mapped(before, lambda x: copies.get(id(x), x))
+        out = func(*args, **kwargs)
+        with self._our_work():
+            try:
+                for call in calls_to_judge(self._place(), func, *before, written if out is None else out):
+                    self._judge(call)
+            except InputError as error:
+                self._note_unseen(f"{kind.name}: {error}")
         return out
 
-    def _reference(self, func: Any, args: Any, kwargs: Arguments) -> Callable[..., Any] | None:
-        """None if there is nothing to judge, or if the call cannot be judged, which is then noted."""
+    def _can_judge(self, func: Any, args: Any, kwargs: Arguments) -> bool:
+        """If there is something to judge that cannot be, that is noted."""
         kind, tensors = kind_of(func), tensors_in((args, kwargs))
-        if not kind.is_stock:
-            if kind.why_not_judged:
-                self._note_unseen(kind.why_not_judged)
-            return None
+        if kind.why_not_judged:
+            self._note_unseen(kind.why_not_judged)
         if not kind.computes or not any(x.is_floating_point() or x.is_complex() for x in tensors):
-            return None
+            return False
         if kind.name == "_to_copy" and kwargs.get("dtype") in (None, args[0].dtype):
-            return None
-        if reason := obstacle_to(tensors):
+            return False
+        if reason := obstacle_to(tensors) or why_unfit(func, tensors, kwargs):
             self._note_unseen(reason)
-            return None
-        if reason := why_unfit(func, tensors, kwargs):
-            self._note_unseen(f"{kind.name}, {reason}")
-            return None
-        reference = reference_of(func, args, kwargs)
-        if reference is None and kind.has_products:
-            self._note_unseen(f"{kind.name}, which may draw random numbers")
-        return reference
+        return not reason
+
+    def run_compiled(self, graph: compiled.SourceGraph, function: Callable[..., Any], *args: Any) -> Any:
+        """Compiled code is held to its graph as a whole, and later its backward pass is."""
+        with self._aside():
+            copies = {place: args[place].clone() for place in graph.may_write(args)}
+        before = tuple(copies.get(place, x) for place, x in enumerate(args))
+        self._enter_compiled([args[place] for place in copies])
+        try:
+            results = function(*args)
+        finally:
+            self._thread.in_compiled_code = False
+        with self._our_work():
+            changed = [place for place, x in copies.items() if is_plain(x) and distance(x, args[place])]
+        reference = under_present_autocast(partial(compiled.forward, graph, changed))
+        self._judge_compiled(reference, before, [*results, *(args[place] for place in changed)])
+        if backward := compiled.CompiledBackward.of(args, results):
+            self._await_gradients(graph, backward, before)
+        return results
+
+    def _await_gradients(self, graph: compiled.SourceGraph, backward: compiled.CompiledBackward, args: Any) -> None:
+        differentiate = under_present_autocast(partial(compiled.backward, graph))
+
+        def before(upstream: Any) -> None:
+            if self._is_watching():
+                self._enter_compiled([])
+
+        def after(gradients: Any, upstream: Any) -> None:
+            if not self._is_watching():
+                return
+            self._thread.in_compiled_code = False
+            if found := backward.by_place(gradients, upstream):
+                to, of = found
+                reference = partial(differentiate, list(of), list(to))
+                self._judge_compiled(reference, (list(of.values()), *args), list(to.values()))
+            else:
+                self._note_unseen(COMPILED)
+
+        backward.node.register_prehook(before)
+        backward.node.register_hook(after)
+
+    def _aside(self) -> AbstractContextManager[None]:
+        """For operators of ours whose results stand for the model's own values."""
+        return self._our_work()
+
+    def _enter_compiled(self, at_risk: Sequence[torch.Tensor]) -> None:
+        self._thread.in_compiled_code = self._has_run_compiled_code = True
+
+    def _judge_compiled(self, reference: Callable[..., Any], args: tuple[Any, ...], out: list[Any]) -> bool:
+        """`reference` takes a function that runs a graph, and then the arguments. False if it was not judged."""
+        self._sightings += 1
+        allowed = steps_of("attention", is_on_gpu=any(x.is_cuda for x in tensors_in(out)))
+        as_written = partial(reference, lambda graph, *args: graph.forward(*args))
+        call = SeenOperator(self._place(), "torch.compile", as_written, args, {}, floats_of(out), allowed=allowed)
+        with self._our_work():
+            return self._judge(call)
 
     def _on_leave(self, running: RunningModule, kwargs: Arguments, result: Any) -> None:
         if running.reference:
@@ -170,20 +205,23 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
             with self._our_work():
                 self._judge(SeenOperator(running.place, name, running.reference, args, kwargs, named(result)))
 
-    def _judge(self, call: SeenOperator) -> None:
+    def _judge(self, call: SeenOperator) -> bool:
         if reason := obstacle_to(list(call.outputs.values())):
             self._note_unseen(reason)
-            return
+            return False
         forms = [(x.shape, x.dtype) for x in call.outputs.values()]
         if not forms or not self._is_due((call.place, call.name, *forms)):
-            return
+            return False
         try:
-            self._keep(next(self._numbers), judge_operator(call), partial(operator_case, call, self._write_draft))
+            self._kept(judge_operator(call), partial(operator_case, call, self._write_draft))
         except InputError as error:
             self._note_unseen(f"{call.name}: {error}")
+            return False
+        return True
 
-    def _keep(self, number: int, found: Captured, prepare: Callable[[], CaseWriter]) -> None:
-        self._judged[number] = self._with_case(found, prepare) if found.suspect else found
+    def _kept(self, found: Captured, prepare: Callable[[], CaseWriter]) -> Captured:
+        self.operators.append(self._with_case(found, prepare) if found.suspect else found)
+        return self.operators[-1]
 
     def _with_case(self, suspect: Captured, prepare: Callable[[], CaseWriter]) -> Captured:
         if self._folder is None:
@@ -195,40 +233,14 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
                 suspect, judgement=noted(suspect.judgement, [Reason("no-case", {"problem": str(error)})], "python")
             )
 
-    def _finish(self, number: int, call: SeenProduct, passed: Captured | None) -> None:
-        try:
-            self._keep(number, passed or judge_call(call), partial(product_case, call, self._write_draft))
-        except InputError as error:
-            self.not_judged[f"{call.name}: {error}"] += 1
-
-    def _catch_up(self) -> None:
+    def _finish_hashes(self) -> None:
         with self._our_work():
-            self._backlog.clear()
             self._hashes.finish()
 
     def _on_product(self, call: SeenProduct) -> None:
         if len(self._steps) <= MOST_STEPS:
-            self._steps.append((self._step(call), self._latest))
+            self._steps.append(self._step(call, self._latest.judgement if self._latest else None))
         self._latest = None
 
     def _on_unseen(self, reason: str) -> None:
         self.not_judged[reason] += 1
-
-
-def _one_by_one(place: ModulePlace, func: Any, arguments: Any, outs: list[torch.Tensor]) -> Iterator[SeenOperator]:
-    """An optimiser's operator takes all the weights at once, which would be too many to hold in fp64."""
-    name = kind_of(func).name
-    functional = getattr(getattr(torch.ops.aten, name.removesuffix("_")), func._overloadname, func)
-    for index, out in enumerate(outs):
-        args = tuple([x[index]] if isinstance(x, list | tuple) else x for x in arguments[0])
-        yield SeenOperator(place, name, functional, args, arguments[1], _judged_outputs(func, [out]), functional)
-
-
-def _judged_outputs(func: Any, out: Any) -> Named:
-    """Those with floating-point values, apart from what an operator only keeps for its own backward pass."""
-    kind = kind_of(func)
-    if kind.is_fused_attention:
-        out = out[:3] if kind.name.endswith("_backward") else out[:1]
-    elif kind.name.endswith(("_norm", "_forward", "_ctc_loss")) and isinstance(out, tuple):
-        out = out[:1]
-    return {name: x for name, x in named(out).items() if (x.is_floating_point() or x.is_complex()) and x.numel()}

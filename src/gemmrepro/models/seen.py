@@ -1,4 +1,4 @@
-"""A product as it was seen in PyTorch's dispatcher, before any of its tensors is read."""
+"""A call as it was seen in PyTorch's dispatcher, before any of its tensors is read."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+
+from gemmrepro.references.outputs import Named, named
 
 # A call's arguments by name, or the keywords that `gemmrepro.check` would take for it.
 Arguments = dict[str, Any]
@@ -40,6 +42,25 @@ class SeenProduct:
     declared: bool = True  # False: it is only a guess that the module computes this product
 
 
+@dataclass(frozen=True)
+class SeenOperator:
+    """Any other call: of an operator, of a module with a kernel of its own, or of compiled code."""
+
+    place: ModulePlace
+    name: str  # the operator, or the class of a module
+    reference: Callable[..., Any]
+    args: tuple[Any, ...]  # as they were before the call
+    kwargs: Arguments
+    outputs: Named
+    func: Any = None  # only for an operator
+    allowed: tuple[str, ...] = ()  # the narrow steps that it may take
+
+    def expected(self, *args: Any, **kwargs: Any) -> Named:
+        """Those of the reference's results that are judged."""
+        results = named(self.reference(*args, **kwargs))
+        return {name: results[name] for name in self.outputs if name in results} or results
+
+
 def right_matrix(given: Arguments) -> torch.Tensor:
     """As k x n, although a packed one has fewer than k rows."""
     matrix: torch.Tensor = given["b"] if "b" in given else given["weight"].transpose(0, -1)
@@ -62,6 +83,24 @@ def is_plain(x: torch.Tensor) -> bool:
         return False
     has_own_operators = torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
     return not (has_own_operators or x.is_meta or x.is_nested or x.is_quantized)
+
+
+@contextmanager
+def replacing(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """For what PyTorch has no hook for."""
+    original = getattr(owner, name)
+    setattr(owner, name, function)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def under_present_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a reference, which is called later, and with autocast off."""
+    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        function = torch.autocast(device, torch.get_autocast_dtype(device), cache_enabled=False)(function)
+    return function
 
 
 @contextmanager

@@ -3,13 +3,17 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from types import CodeType, FrameType
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from gemmrepro.models.compiled import watching_compiled_code
+from gemmrepro.models.seen import replacing
 
 COMPILED = "the kernels that torch.compile generated; only its calls of PyTorch's operators are judged"
 _EAGER_INSTEAD = "all that torch.compile made; before 2.9, PyTorch runs the eager code instead under a capture"
@@ -52,41 +56,10 @@ def _notice(reason: str) -> None:
         listener(reason)
 
 
-@contextmanager
-def _replacing(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    """For what PyTorch has no hook for."""
-    original = getattr(owner, name)
-    setattr(owner, name, function)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-@contextmanager
-def _compiled_code() -> Iterator[None]:
-    """When a function is compiled, and when one that was compiled earlier is run. PyTorch has no public way to tell."""
-    earlier_hook: Any = None
-
-    def when_compiled(code: CodeType, new_code: CodeType) -> None:
-        _notice(COMPILED)
-
-    def when_looked_up(is_compiled: bool) -> bool:
-        if is_compiled:
-            _notice(COMPILED)
-        return bool(earlier_hook(is_compiled)) if earlier_hook else is_compiled
-
-    if not hasattr(TorchDispatchMode, "ignore_compile_internals"):
-        with _compiled_code_in_older_releases():
-            yield
-        return
-    set_hook: Any = torch._C._dynamo.eval_frame.set_guard_complete_hook
-    with convert_frame.register_bytecode_hook(when_compiled):
-        earlier_hook = set_hook(when_looked_up)
-        try:
-            yield
-        finally:
-            set_hook(earlier_hook)
+def _compiled_code() -> AbstractContextManager[None]:
+    if hasattr(TorchDispatchMode, "ignore_compile_internals"):
+        return watching_compiled_code(partial(_notice, COMPILED))
+    return _compiled_code_in_older_releases()
 
 
 @contextmanager
@@ -103,7 +76,7 @@ def _compiled_code_in_older_releases() -> Iterator[None]:
         return set_callback(callback)
 
     eval_frame.skip_code(noticed_set_callback.__code__)  # or it would be compiled itself
-    with _replacing(eval_frame, "_maybe_set_eval_frame", noticed_set_callback):
+    with replacing(eval_frame, "_maybe_set_eval_frame", noticed_set_callback):
         yield
 
 
@@ -133,7 +106,7 @@ def _graph_replays() -> Iterator[None]:
         _notice(GRAPHS)
         replay(graph)
 
-    with _replacing(torch.cuda.CUDAGraph, "replay", noticed_replay):
+    with replacing(torch.cuda.CUDAGraph, "replay", noticed_replay):
         yield
 
 

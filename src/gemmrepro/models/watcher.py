@@ -13,6 +13,7 @@ from torch._compile import _disable_dynamo
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from gemmrepro.errors import InputError
+from gemmrepro.judge.judgement import Judgement
 from gemmrepro.models.hashes import HashQueue
 from gemmrepro.models.kernels import KernelLog
 from gemmrepro.models.model_run import HashedProduct, OperatorCall
@@ -21,8 +22,17 @@ from gemmrepro.models.operators import is_composite, kind_of, named_arguments, t
 from gemmrepro.models.product import linear
 from gemmrepro.models.product.flags import cublas_variables, settings
 from gemmrepro.models.product.operators import OPERATORS
-from gemmrepro.models.seen import Arguments, ModulePlace, References, SeenProduct, is_plain, shape_of, unobserved
-from gemmrepro.models.unseen import COMPILED, GRAPHS, THREADS, noticing_unseen_work
+from gemmrepro.models.seen import (
+    Arguments,
+    ModulePlace,
+    References,
+    SeenProduct,
+    is_plain,
+    shape_of,
+    under_present_autocast,
+    unobserved,
+)
+from gemmrepro.models.unseen import GRAPHS, THREADS, noticing_unseen_work
 from gemmrepro.references.calling import mapped
 
 _MOST_OPERATORS = 1000  # that are remembered between two products
@@ -41,12 +51,14 @@ class RunningModule:
     reference: Callable[..., Any] | None = None  # what the user says that it computes, given its arguments
     args_before: tuple[Any, ...] = ()  # only with a reference
     traced: Any = ()  # its arguments, for a watcher that writes the run down
+    observed: Any = None  # and what that watcher noted of its first one
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.running: list[RunningModule] = []
         self.linear_depth = 0  # how many of those count as one product
+        self.in_compiled_code = False
 
 
 class Watcher(TorchDispatchMode):
@@ -69,6 +81,7 @@ class Watcher(TorchDispatchMode):
         self._since_product = deque[OperatorCall](maxlen=_MOST_OPERATORS)
         self._unseen = Counter[str]()
         self._sightings = 0  # products, and calls that may hold one
+        self._has_run_compiled_code = False
         self._hooks = ExitStack()
 
     def _on_call(self, call: SeenProduct) -> None:
@@ -133,8 +146,10 @@ class Watcher(TorchDispatchMode):
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if kind.name == "lift_fresh":
             self._on_lifted(args[0])
-        if kind.is_view:
-            return func(*args, **kwargs)
+        return func(*args, **kwargs) if kind.is_view else self._run_call(func, args, kwargs)
+
+    def _run_call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
+        kind = kind_of(func)
         self._places.note_forward(self._place())
         self._draws += kind.is_random
         if kind.is_product:
@@ -186,7 +201,7 @@ class Watcher(TorchDispatchMode):
     def _enter_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
         if threading.get_ident() in self._threads_before_our_work:  # a reference may call modules
             return
-        if self not in _get_current_dispatch_mode_stack():
+        if not self._is_watching():
             if threading.get_ident() != self._own_thread:
                 self._notice(THREADS)
             return
@@ -200,7 +215,8 @@ class Watcher(TorchDispatchMode):
             (self._references[each] for each in type(module).__mro__ if each in self._references), None
         ):
             with self._our_work():
-                running.reference, running.args_before = partial(reference, module), mapped(args, torch.Tensor.clone)
+                running.args_before = mapped(args, torch.Tensor.clone)
+            running.reference = under_present_autocast(partial(reference, module))
         self._on_enter(running, args)
         if (
             not reference
@@ -280,7 +296,7 @@ class Watcher(TorchDispatchMode):
             if not self._is_in_linear():
                 self._on_product(call)
 
-    def _step(self, call: SeenProduct) -> HashedProduct:
+    def _step(self, call: SeenProduct, judgement: Judgement | None) -> HashedProduct:
         """Its hashes are whole once `self._hashes` has been finished."""
         kernels = self._kernels.names()
         hashes: dict[str, str] = {}
@@ -301,9 +317,14 @@ class Watcher(TorchDispatchMode):
             before,
             visit=call.visit,
             is_module=call.is_module,
-            compiled=COMPILED in self._unseen and not call.is_module,
+            compiled=self._has_run_compiled_code and not call.is_module,
             kernels=kernels,
+            judgement=judgement,
         )
+
+    def _is_watching(self) -> bool:
+        """In this thread."""
+        return self in _get_current_dispatch_mode_stack()
 
     def _has_own_kernel(self, module: torch.nn.Module) -> bool:
         return isinstance(module, self._linear_classes) or linear.replaces_stock(module)
@@ -333,7 +354,7 @@ class Watcher(TorchDispatchMode):
 
     def _note_unseen(self, reason: str) -> None:
         self._sightings += 1
-        if not self._is_vouched_for():
+        if not self._is_vouched_for() and not self._thread.in_compiled_code:
             self._unseen[reason] += 1
             self._on_unseen(reason)
 

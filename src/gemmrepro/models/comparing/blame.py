@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,10 @@ from gemmrepro.models.comparing.difference import Culprit, DifferingArgument
 from gemmrepro.models.comparing.exact_run import ExactRun
 from gemmrepro.models.comparing.gaps import EXACTLY, PairGap
 from gemmrepro.models.comparing.lining_up import line_up, mean_gap
-from gemmrepro.models.comparing.overlap import CLOSE, distance
-from gemmrepro.models.comparing.trace import Observation, Trace, TracedCall, traced_in
+from gemmrepro.models.comparing.overlap import CLOSE
+from gemmrepro.models.comparing.trace import Observation, Trace, TracedCall, TracedTensor, traced_in
 from gemmrepro.models.operators import tensors_in
+from gemmrepro.models.separation import distance
 from gemmrepro.references.calling import mapped
 
 _MOST_CALLS = 200  # that are looked at in each run, counted back from the difference
@@ -35,10 +37,11 @@ def find_culprit(
     gap: PairGap, gaps: Sequence[PairGap], traces: Sequence[Trace], constants: Constants, samples: Sequence[int] | None
 ) -> Culprit:
     agreeing = [each for each in gaps if each.outcome in ("same", "close")]
-    left = _calls_behind(gap.left, [each.left for each in agreeing], traces[0], constants)
-    right = _calls_behind(gap.right, [each.right for each in agreeing], traces[1], constants)
-    # A run that was not followed this far, as a compiled one is not, may not know the module.
-    place = gap.left.place if gap.left.tensor or not gap.right.tensor else gap.right.place
+    left_loss, right_loss = gap.losses
+    left = [] if left_loss else _calls_behind(gap.left, [each.left for each in agreeing], traces[0], constants)
+    right = [] if right_loss else _calls_behind(gap.right, [each.right for each in agreeing], traces[1], constants)
+    # A run that was lost on the way here may not know the module.
+    place = gap.right.place if left_loss and not right_loss else gap.left.place
     last = [each.call.name for each in (*left[-1:], *right[-1:])]
     culprit = Culprit(place.module, last[-1] if last else "", backward=place.backward)
 
@@ -46,7 +49,7 @@ def find_culprit(
         return replace(culprit, argument=argument)
     if operator := _with_other_mask(left, right, samples):
         return replace(culprit, operator=operator, argument=DifferingArgument("mask", "mask"))
-    if not (gap.left.exact and gap.right.exact):
+    if left_loss or right_loss:
         return culprit
     if not last:
         return replace(culprit, argument=DifferingArgument("input", "input", relative=gap.exact))
@@ -115,9 +118,7 @@ def _calls_behind(
     observation: Observation, agreeing: list[Observation], trace: Trace, constants: Constants
 ) -> list[_Played]:
     """The calls that computed it from values that both runs agree on, with their exact arguments."""
-    if observation.tensor is None or observation.exact is None:
-        return []
-    settled = {each.tensor.block: each.position for each in agreeing if each.tensor and each.bit < observation.bit}
+    settled = {each.tensor.block: each.position for each in agreeing if each.bit < observation.bit}
     wanted, positions = {observation.tensor.block}, list[int]()
     for position in reversed(range(observation.position)):
         call = trace.calls[position]
@@ -126,14 +127,13 @@ def _calls_behind(
             # A mask is named where it is used, and not followed back to the comparisons that made it.
             wanted.update(each.block for each in traced_in((call.args, call.kwargs)) if each.block.dtype != torch.bool)
             positions.append(position)
-    chosen, run, played = set(positions[:_MOST_CALLS]), ExactRun(trace, constants), list[_Played]()
-    for position in run.positions():
-        if len(played) == len(chosen):
-            break
-        if position in chosen:
-            call = trace.calls[position]
+    chosen = {id(trace.calls[position]) for position in positions[:_MOST_CALLS]}
+    run, played = ExactRun(trace, constants), list[_Played]()
+    for call in takewhile(lambda _: len(played) < len(chosen), run.events):
+        if isinstance(call, TracedCall) and id(call) in chosen:
             arguments = call.defaults | dict(zip(call.defaults, call.args, strict=False)) | call.kwargs
-            played.append(_Played(call, arguments, mapped(run.values(arguments), torch.Tensor.clone)))
+            values = mapped(mapped(arguments, run.memory.read, TracedTensor), torch.Tensor.clone)
+            played.append(_Played(call, arguments, values))
     return played
 
 
@@ -156,7 +156,8 @@ def _differing(
         elif with_computed and (relative := _distance(ours, theirs, samples)):
             blocks = [x.block for each in (left, right) for x in traced_in(each.arguments.get(name))]
             if not any(block.name and block in constants.derived for block in blocks):
-                tensors.append(DifferingArgument("input", name, relative=relative))
+                weight = next((block.name for block in blocks if block.name), None)
+                tensors.append(DifferingArgument("weight" if weight else "input", weight or name, relative=relative))
     # A tensor may differ because of a constant, and not the other way round.
     return next(iter(numbers + tensors), None)
 

@@ -1,7 +1,7 @@
 """The weights, buffers and inputs of two runs: which are the same, and which may be another's values rounded."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -21,17 +21,21 @@ class Constants:
     # These may have been computed from the other run's and then rounded, as a merged weight or a filled cache was.
     derived: set[Block] = field(default_factory=set)
     changed: set[Block] = field(default_factory=set)  # weights that rounding does not excuse
+    # Where one run has a module folded into the one before it, the value between the two: its kind, and the module.
+    folded_away: set[tuple[str, str]] = field(default_factory=set)
 
 
 def match_constants(store: TensorStore, left: Sequence[Block], right: Sequence[Block]) -> Constants:
     found, prints = Constants(), _Fingerprints(store)
-    matched: set[Block] = set()
+    contents = [{block.given.content.hash for block in side if block.given} for side in (left, right)]
+    common = contents[0] & contents[1]
+    matched = {block for block in (*left, *right) if block.given and block.given.content.hash in common}
     for ours, theirs in (left, right), (right, left):
         others: dict[tuple[int, torch.dtype], list[Block]] = {}
         for block in theirs:
             others.setdefault((block.size, block.dtype), []).append(block)
         formats = [dtype for dtype in {block.dtype for block in theirs} if _is_rounding_format(dtype)]
-        for block in ours:
+        for block in (block for block in ours if block.given and block.given.content.hash not in common):
             may_round_to = [
                 x for x in formats if _is_rounding_format(block.dtype) and x.itemsize <= block.dtype.itemsize
             ]
@@ -46,7 +50,10 @@ def match_constants(store: TensorStore, left: Sequence[Block], right: Sequence[B
             fine, coarse = sorted(pair, key=lambda block: torch.finfo(block.dtype).eps)
             found.stand_ins[fine] = coarse
             matched.update(pair)
-    _sort_unmatched(found, [[block for block in side if block not in matched] for side in (left, right)])
+    unmatched = [[block for block in side if block not in matched] for side in (left, right)]
+    for layer, absorbed in (*_folds(left, right, unmatched[1]), *_folds(right, left, unmatched[0])):
+        found.folded_away |= {("output", layer), ("input", absorbed)}
+    _sort_unmatched(found, unmatched)
     return found
 
 
@@ -62,6 +69,16 @@ def _may_have_one_source(store: TensorStore, left: Block, right: Block) -> bool:
     return bool(((ours - theirs).abs() <= torch.maximum(ours.abs(), theirs.abs()) * relative + absolute).all())
 
 
+def _folds(ours: Sequence[Block], theirs: Sequence[Block], unmatched: Sequence[Block]) -> Iterator[tuple[str, str]]:
+    """Each layer that has other weights in their run, with the next one, if that has weights only in ours."""
+    layers, their_layers, changed = (
+        dict.fromkeys(module_of(block.name) for block in blocks if block.name) for blocks in (ours, theirs, unmatched)
+    )
+    for layer, following in itertools.pairwise(layers):
+        if layer in changed and following not in their_layers and not _is_within(following, layer):
+            yield layer, following
+
+
 def _sort_unmatched(found: Constants, sides: list[list[Block]]) -> None:
     """A weight that differs from its namesake was changed, unless its layer has others that may be merged into it."""
     names = [{block.name for block in side} for side in sides]
@@ -71,7 +88,9 @@ def _sort_unmatched(found: Constants, sides: list[list[Block]]) -> None:
     for block in unmatched:
         layer = module_of(block.name)
         has_namesake = bool(block.name) and block not in alone
-        is_merged = any(_is_within(other.name, layer) and other.dtype.is_floating_point for other in alone)
+        is_merged = ("output", layer) in found.folded_away or any(
+            _is_within(other.name, layer) and other.dtype.is_floating_point for other in alone
+        )
         if block.name and (layer in quantised or (has_namesake and not is_merged)):
             found.changed.add(block)
         elif _is_rounding_format(block.dtype):

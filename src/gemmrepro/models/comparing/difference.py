@@ -28,7 +28,7 @@ _DOUBTS = {
     "results-unpaired": "The results cannot be lined up. Up to there, the runs differ by no more than rounding.",
     "all-nan": "Both runs are NaN from {module} on, so their agreement shows nothing.",
     "overflow": "Only one of the runs has NaN or infinite values, first in {module}. Its format may be too narrow.",
-    "not-followed": "Neither run could be followed to its end. The {side} one is lost in {module}, at {what}. "
+    "not-followed": "In {module}, neither run can be followed, because of {what}. "
     "If that module has a kernel of its own, describe it in `references`.",
     "steered": "In the {side} run, Python read a value in {module} that rounding had changed, and then the runs part.",
     "too-close": "In {module} the difference can be neither put down to rounding nor told from it.",
@@ -197,8 +197,8 @@ def _answer(difference: Difference) -> str:
     place = spell_place(culprit.module, culprit.backward)
     if culprit.judgement:
         runs = "both runs" if culprit.side == "both" else f"the {culprit.side} run"
-        return f"In {runs}, {place} ({culprit.operator}) is wrong for its own inputs. {culprit.judgement.cause}"
-    return f"The runs compute different things in {place}{_reason(culprit)}. {_sizes(difference)}".strip()
+        return f"{place} ({culprit.operator}) is wrong for its own inputs in {runs}. {culprit.judgement.cause}"
+    return f"In {place}, {_reason(culprit)}. {_sizes(difference)}".strip()
 
 
 def _reason(culprit: Culprit) -> str:
@@ -209,10 +209,11 @@ def _reason(culprit: Culprit) -> str:
             for side, names in zip(SIDES, culprit.formulas, strict=True)
             if names
         ]
-        return f": {', and '.join(only)}" if only else ""
+        size = f", by {culprit.relative:.2g}" if culprit.relative else ""
+        return ", and ".join(only) or f"the runs compute different things{size}"
     if argument.values:
         left, right = ("its default" if x is None else x for x in argument.values)
-        return f": `{argument.name}` of {culprit.operator} is {left} on the left and {right} on the right"
+        return f"`{argument.name}` of {culprit.operator} is {left} on the left and {right} on the right"
     subjects = {
         "weight": f"`{argument.name}`",
         "mask": f"the mask that {culprit.operator} takes",
@@ -221,7 +222,7 @@ def _reason(culprit: Culprit) -> str:
     size = f" by {argument.relative:.2g}" if argument.relative else ""
     if not size and culprit.relative:
         size = f", which moves its output by {culprit.relative:.2g}"
-    return f": {subjects[argument.kind]} differs" + size
+    return f"{subjects[argument.kind]} differs" + size
 
 
 def _sizes(difference: Difference) -> str:

@@ -1,118 +1,224 @@
 """Plays a trace in fp64, with no cast that rounds. Two runs that compute one function then agree to about 13 digits."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from gemmrepro.models.comparing.constants import Constants
-from gemmrepro.models.comparing.trace import Block, Observation, Trace, TracedCall, TracedTensor, TraceEnd, traced_in
+from gemmrepro.models.comparing.store import KeptTensor
+from gemmrepro.models.comparing.trace import Block, Loss, Observation, Trace, TracedCall, TracedTensor, traced_in
+from gemmrepro.models.operators import tensors_in
+from gemmrepro.models.seen import outside_the_model
 from gemmrepro.references.calling import mapped
 from gemmrepro.references.outputs import named
+from gemmrepro.references.playing import Unfollowed, play
+from gemmrepro.references.recording import record
 
-_USUAL_ROUNDING = 0.42  # the deviation of one rounding's relative error, in unit roundoffs
-
-
-def find_exact_values(trace: Trace, constants: Constants) -> None:
-    """Fills in the observations, as far as the trace can be played."""
-    for observation, value in ExactRun(trace, constants).observed():
-        observation.exact = trace.store.keep(value)
-    if constants.derived.isdisjoint(trace.constants):
-        return
-    for observation, value in ExactRun(trace, constants, disturbed=True).observed():
-        if observation.exact and value.is_floating_point():
-            observation.leeway = trace.store.keep((value - trace.store.load(observation.exact, value.device)).float())
+USUAL_ROUNDING = 0.42  # the deviation of one rounding's relative error, in unit roundoffs
+_LARGE = (
+    1 << 16
+)  # elements of an argument of attention or of a convolution, from which on it may need playing in pieces
 
 
-class ExactRun:
+class ExactMemory:
+    """The exact values of a trace's blocks, as far as its calls have been played."""
+
     def __init__(self, trace: Trace, constants: Constants, disturbed: bool = False) -> None:
         """With `disturbed`, each derived constant is off by as much as a rounding usually is."""
         self._trace, self._constants, self._disturbed = trace, constants, disturbed
-        self._memory: dict[Block, torch.Tensor] = {}  # a constant is here only once it has been changed
-        self._observed: dict[int, list[Observation]] = defaultdict(list)
-        self._last_use: dict[Block, int] = {}
-        for position, call in enumerate(trace.calls):
-            self._last_use |= dict.fromkeys(_blocks_of(call), position)
-        for each in trace.observations:
-            if each.tensor:
-                self._observed[each.position].append(each)
-                self._last_use[each.tensor.block] = max(each.position, self._last_use.get(each.tensor.block, 0))
+        self._blocks: dict[Block, torch.Tensor | Loss] = {}  # a constant is here only once it has been changed
 
-    def observed(self) -> Iterator[tuple[Observation, torch.Tensor]]:
-        for position in self.positions():
-            for each in self._observed[position]:
-                yield each, self.values(each.tensor)
+    def loss_of(self, traced: TracedTensor) -> Loss | None:
+        """Call it when the run read that tensor, since that is when a write that was not seen comes to light."""
+        if loss := self._trace.overwritten.get(traced.check):
+            self._blocks[traced.block] = loss
+        held = self._blocks.get(traced.block, traced.block.loss)
+        if held is None and traced.block.given is None:
+            return Loss("", "a value from an earlier part of the run")
+        return held if isinstance(held, Loss) else None
 
-    def positions(self) -> Iterator[int]:
-        """Yields the number of each call before it is played, and one more at the end."""
-        for position, call in enumerate(self._trace.calls):
-            yield position
-            if problem := self._play(call, position):
-                if not self._disturbed:
-                    self._trace.end = TraceEnd(call.place.module, f"{call.name}, {problem}")
+    def read(self, traced: TracedTensor) -> torch.Tensor | Loss:
+        held = self._blocks.get(traced.block, traced.block.loss)
+        return held if isinstance(held, Loss) else self._tensor(traced)
+
+    def write(self, traced: TracedTensor, value: torch.Tensor) -> None:
+        """A lost block is found again only if all of it is written."""
+        if isinstance(self._blocks.get(traced.block, traced.block.loss), Loss):
+            if value.numel() != traced.block.size:
                 return
-            for block in _blocks_of(call) + [x.tensor.block for x in self._observed[position] if x.tensor]:
-                if self._last_use[block] <= position:
-                    self._memory.pop(block, None)
-        yield len(self._trace.calls)
+            self._blocks[traced.block] = _empty(traced.block)
+        self._blocks[traced.block] = self._contents(traced.block)
+        self._tensor(traced).copy_(value)
 
-    def values(self, nest: Any) -> Any:
-        return mapped(nest, self._tensor, TracedTensor)
+    def free(self, block: Block) -> None:
+        self._blocks.pop(block, None)
 
-    def _play(self, call: TracedCall, position: int) -> str:
-        """What kept it from being played, if anything did."""
+    def play(self, call: TracedCall) -> Any:
+        """Returns the call's result, or the loss that kept it from being played."""
+        losses = [loss for each in traced_in((call.args, call.kwargs)) if (loss := self.loss_of(each))]
+        result = losses[0] if losses else call.function if isinstance(call.function, Loss) else self._result(call)
+        if isinstance(result, Loss):
+            self._blocks |= dict.fromkeys([*call.written, *(each.block for each in call.outputs.values())], result)
+        return result
+
+    def _result(self, call: TracedCall) -> Any:
         for block in call.written:
-            self._memory[block] = self._contents(block)
-        args, kwargs = mapped(self.values((call.args, call.kwargs)), _wide, torch.dtype)
-        makes_floats = any(_wide(each.block.dtype) == torch.float64 for each in call.outputs.values())
-        if (
-            makes_floats and "dtype" in list(call.defaults)[len(args) :]
-        ):  # or else `arange` and its like would give fp32
-            kwargs = kwargs | {"dtype": torch.float64}
-        elif makes_floats and not any(each.block.dtype.is_floating_point for each in traced_in(call.args)):
-            args = _with_floats(call, args)
+            self._blocks[block] = self._contents(block)
+        args, kwargs = mapped(mapped((call.args, call.kwargs), self._tensor, TracedTensor), _wide, torch.dtype)
+        if any(_wide(each.block.dtype) == torch.float64 for each in call.outputs.values()):
+            args, kwargs = _giving_fp64(call, args, kwargs)
         try:
-            result = call.function(*args, **kwargs)
-        except (RuntimeError, TypeError, IndexError):
-            return "which cannot be computed in fp64"
-        if call.answer is not None and call.answer != result and not self._disturbed and not self._trace.steered:
-            self._trace.steered, self._trace.steered_at = TraceEnd(call.place.module, call.name), position
-        for label, value in named(result).items():
-            if traced := call.outputs.get(label):
-                if value.shape != traced.shape and torch.Tag.dynamic_output_shape in getattr(call.function, "tags", ()):
-                    return "where rounding changed a choice"
-                self._memory[traced.block] = self._contents(traced.block)
-                if value.shape == traced.shape:
-                    self._tensor(traced).copy_(value)
-        return ""
+            result = _called(call, args, kwargs)
+        except (RuntimeError, TypeError, IndexError, Unfollowed):
+            return Loss(call.place.module, f"{call.name}, which cannot be computed in fp64")
+        values = named(result)
+        for label, traced in call.outputs.items():
+            value = values.get(label)
+            if value is None or value.shape != traced.shape:
+                if torch.Tag.dynamic_output_shape in getattr(call.function, "tags", ()):
+                    return Loss(call.place.module, f"{call.name}, where rounding changed a choice")
+                self._blocks[traced.block] = _empty(traced.block)  # what a kernel keeps for its own backward pass
+            elif traced.block not in self._blocks and _can_be_its_block(value, traced, tensors_in((args, kwargs))):
+                self._blocks[traced.block] = value.as_strided([traced.block.size], [1], 0)
+            else:
+                self.write(traced, value)
+        return result
 
     def _tensor(self, traced: TracedTensor) -> torch.Tensor:
         return self._contents(traced.block).as_strided(traced.shape, traced.strides, traced.offset)
 
     def _contents(self, block: Block) -> torch.Tensor:
-        if block in self._memory:
-            return self._memory[block]
+        if isinstance(held := self._blocks.get(block), torch.Tensor):
+            return held
         if block.given is None:
-            return torch.zeros(block.size, dtype=_wide(block.dtype), device=block.device)
+            return _empty(block)
         source = self._constants.stand_ins.get(block, block)
         values = self._trace.store.load(source.given or block.given, block.device)
         values = values.to(self._constants.narrowed.get(block, source.dtype)).to(_wide(block.dtype), copy=True)
         if self._disturbed and block in self._constants.derived:
             generator = torch.Generator(block.device).manual_seed(self._trace.constants.index(block))
-            level = _USUAL_ROUNDING * torch.finfo(block.dtype).eps / 2
+            level = USUAL_ROUNDING * torch.finfo(block.dtype).eps / 2
             values *= torch.empty_like(values).random_(2, generator=generator).mul_(2 * level).add_(1 - level)
         return values
 
 
-def _blocks_of(call: TracedCall) -> list[Block]:
-    return [each.block for each in traced_in((call.args, call.kwargs, call.outputs))]
+class ExactRun:
+    """It goes only as far as it is asked to, so that two can be compared as they go, and neither is kept."""
+
+    def __init__(
+        self, trace: Trace, constants: Constants, wanted: Collection[Observation] = (), disturbed: bool = False
+    ) -> None:
+        """Each of the `wanted` observations may be asked for once, in any order."""
+        self.memory = ExactMemory(trace, constants, disturbed)
+        self._trace, self._wanted, self._disturbed = trace, set(wanted), disturbed
+        self._passed: dict[Observation, KeptTensor | Loss] = {}
+        self._present: Observation | None = None
+        self.events = self._events()
+
+    def value_of(self, observation: Observation) -> torch.Tensor | Loss:
+        """It holds until the next is asked for."""
+        self._wanted.discard(observation)
+        if kept := self._passed.pop(observation, None):
+            return kept if isinstance(kept, Loss) else self._trace.store.load(kept, kept.device)
+        for event in self.events:
+            if event is observation:
+                break
+            if isinstance(event, Observation) and event in self._wanted:
+                value = self.memory.read(event.tensor)
+                self._passed[event] = value if isinstance(value, Loss) else self._trace.store.keep(value)
+        self._present = observation
+        return self.memory.read(observation.tensor)
+
+    def skip(self, observation: Observation) -> None:
+        self._wanted.discard(observation)
+        self._passed.pop(observation, None)
+
+    def go_on_from(self, observation: Observation, value: torch.Tensor) -> None:
+        """Takes this for a value that was lost, unless the run is past it."""
+        if self._present is observation:
+            self.memory.write(observation.tensor, value)
+
+    def _events(self) -> Iterator[Observation | TracedCall]:
+        """Each call comes just before it is played."""
+        trace = self._trace
+        numbered = [*((each.position, each) for each in trace.observations), *enumerate(trace.calls)]
+        events = sorted(numbered, key=lambda pair: pair[0])
+        blocks = [_blocks_of(event) for _, event in events]
+        last_use = {block: number for number, used in enumerate(blocks) for block in used}
+        for number, (position, event) in enumerate(events):
+            if isinstance(event, Observation):
+                self.memory.loss_of(event.tensor)
+            yield event
+            if isinstance(event, TracedCall):
+                result = self.memory.play(event)
+                is_other = event.answer is not None and not isinstance(result, Loss) and event.answer != result
+                if is_other and not self._disturbed and not trace.steered:
+                    trace.steered, trace.steered_at = Loss(event.place.module, event.name), position
+            for block in blocks[number]:
+                if last_use[block] == number:
+                    self.memory.free(block)
 
 
-def _with_floats(call: TracedCall, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Arithmetic on integers, such as a division, would give its result in the default format."""
+def exact_module(trace: Trace, constants: Constants, output: Observation, x: torch.Tensor) -> torch.Tensor | None:
+    """What that call of a module would give for another input. None if it needs more than that and its weights."""
+    assert output.input
+    memory = ExactMemory(trace, constants)
+    memory.write(output.input.tensor, x)
+    for call in trace.calls[output.input.position : output.position]:
+        memory.play(call)
+    value = memory.loss_of(output.tensor) or memory.read(output.tensor)
+    return None if isinstance(value, Loss) else value
+
+
+def _called(call: TracedCall, args: Any, kwargs: Any) -> Any:
+    """In fp64, attention would hold all its scores, and a CPU's convolution a copy of its input for every tap."""
+    assert not isinstance(call.function, Loss)
+    function = partial(call.function, *args, **kwargs)
+    is_large = any(word in call.name for word in ("attention", "convolution")) and _has_large(args)
+    if not is_large and not call.name.endswith("_backward"):
+        return function()
+    with outside_the_model():  # also since attention's gradients take autograd
+        if not is_large:
+            return function()
+        nodes = record(lambda: named(function())).outputs
+        values = dict(zip(nodes, play(list(nodes.values())), strict=True))
+    return values.get("out", [values.get(f"out[{place}]") for place in range(3)])
+
+
+def _has_large(args: Any) -> bool:
+    return any(x.numel() > _LARGE for x in tensors_in(args))
+
+
+def _can_be_its_block(value: torch.Tensor, traced: TracedTensor, arguments: list[torch.Tensor]) -> bool:
+    """That spares a copy. It has to be laid out as the run's own result was, in memory of its own."""
+    block = traced.block
+    is_alike = (value.dtype, value.device, value.stride()) == (_wide(block.dtype), block.device, traced.strides)
+    is_whole = math.prod(traced.shape) == block.size and not traced.offset and not value.storage_offset()
+    address = value.untyped_storage().data_ptr()
+    return is_alike and is_whole and all(x.untyped_storage().data_ptr() != address for x in arguments)
+
+
+def _empty(block: Block) -> torch.Tensor:
+    return torch.zeros(block.size, dtype=_wide(block.dtype), device=block.device)
+
+
+def _blocks_of(event: Observation | TracedCall) -> list[Block]:
+    if isinstance(event, Observation):
+        return [event.tensor.block]
+    return [each.block for each in traced_in((event.args, event.kwargs, event.outputs))]
+
+
+def _giving_fp64(call: TracedCall, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """`arange` and its like would give their result in the default format, and so would a division of integers."""
+    if "dtype" in list(call.defaults)[len(args) :]:
+        return args, kwargs | {"dtype": torch.float64}
     is_pointwise = torch.Tag.pointwise in getattr(call.function, "tags", ())
-    return mapped(args, torch.Tensor.double) if is_pointwise else args
+    if is_pointwise and not any(x.is_floating_point() for x in tensors_in(args)):
+        return mapped(args, torch.Tensor.double), kwargs
+    return args, kwargs
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -12,12 +12,13 @@ import torch
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import HEALTHY, Judgement
 from gemmrepro.models.comparing.difference import FirstDifference
-from gemmrepro.models.comparing.overlap import Aligner, ComparedSide, Overlap, distance, side_of
+from gemmrepro.models.comparing.overlap import Aligner, ComparedSide, Overlap, side_of
 from gemmrepro.models.comparing.store import KeptTensor, TensorStore, as_it_lay
 from gemmrepro.models.model_run import HashedProduct
 from gemmrepro.models.product.flags import remedies_for
 from gemmrepro.models.product.judging import as_a_guess, call_of, case_name, credible_replay, judge_fully, with_storage
 from gemmrepro.models.seen import Arguments, SeenProduct
+from gemmrepro.models.separation import distance
 from gemmrepro.products.case_draft import CaseDraft, WriteDraft
 from gemmrepro.products.operands import SIDES
 from gemmrepro.products.simulation.plan import parse
@@ -31,9 +32,10 @@ class LoadedPair:
         self, store: TensorStore, left: SeenProduct, right: SeenProduct, aligner: Aligner, enough: float
     ) -> None:
         self._kept = left, right
+        device = left.out.device if left.out.device == right.out.device else "cpu"
         self._loaded: list[Arguments] = [
             {
-                role: store.load(x) if isinstance(x, KeptTensor) else x
+                role: store.load(x, device) if isinstance(x, KeptTensor) else x
                 for role, x in (call.given | {"out": call.out}).items()
             }
             for call in self._kept
@@ -44,14 +46,16 @@ class LoadedPair:
     def explained(
         self, first: FirstDifference, left: HashedProduct, right: HashedProduct, write_draft: WriteDraft
     ) -> FirstDifference:
-        calls = self._common_calls()
         first = replace(
             first,
             differing_inputs=self.overlap.differing_inputs(),
             differing_elements=self.overlap.differing_elements(),
         )
-        judgements = _judgements(calls)
-        left, right = replace(left, judgement=judgements[0]), replace(right, judgement=judgements[1])
+        calls = self._common_calls()
+        # The search for each side's plan is slow, and explains nothing if the inputs differed.
+        if first.same_inputs or not (left.judgement and right.judgement):
+            judgements = _judgements(calls)
+            left, right = replace(left, judgement=judgements[0]), replace(right, judgement=judgements[1])
         changes = changes_of(left, right, first.same_inputs)
         if first._has_few_differences:
             changes.pop("parts of K", None)
@@ -62,7 +66,7 @@ class LoadedPair:
         return replace(first, tried=self._try_settings(), _write_case=write_case)
 
     def _common_calls(self) -> list[SeenProduct]:
-        """On the CPU, and without the further rows where they can be left out."""
+        """Without the further rows where they can be left out."""
         calls = []
         for kept, loaded, common in zip(self._kept, self._loaded, self.overlap.common(), strict=True):
             if common.terms.keys() <= _PLAIN_TERMS:
@@ -86,12 +90,12 @@ class LoadedPair:
             {role: as_it_lay(loaded[role], kept, kept.device) for role, kept in call.given.items()}
             for call, loaded in zip(self._kept, self._loaded, strict=True)
         ]
-        if any(distance(_multiply(**x).cpu(), loaded["out"]) for x, loaded in zip(operands, self._loaded, strict=True)):
+        if any(distance(_multiply(**x), loaded["out"]) for x, loaded in zip(operands, self._loaded, strict=True)):
             return {}
         tried = {}
         for remedy in remedies_for(operands[0]["a"]):
             with remedy.applied():
-                outputs = [_multiply(**x).cpu() for x in operands]
+                outputs = [_multiply(**x) for x in operands]
             tried[remedy.code] = _with_outputs(self.overlap, outputs).distance("out") == 0
             if tried[remedy.code]:
                 break
@@ -119,7 +123,7 @@ def _multiply(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None
 
 def _with_outputs(overlap: Overlap, outputs: Sequence[torch.Tensor]) -> Overlap:
     left, right = (
-        ComparedSide(side.terms | {"out": out.reshape(side.terms["out"].shape)})
+        ComparedSide(side.terms | {"out": out.reshape(side.terms["out"].shape).to(side.terms["out"].device)})
         for side, out in zip((overlap.left, overlap.right), outputs, strict=True)
     )
     return replace(overlap, left=left, right=right)

@@ -2,25 +2,28 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import torch
 
 from gemmrepro.models.comparing.constants import Constants, module_of
+from gemmrepro.models.comparing.exact_run import USUAL_ROUNDING, ExactRun, exact_module
 from gemmrepro.models.comparing.lining_up import line_up, mean_gap
-from gemmrepro.models.comparing.overlap import distance
-from gemmrepro.models.comparing.store import KeptTensor
-from gemmrepro.models.comparing.trace import Observation, Trace
+from gemmrepro.models.comparing.trace import Loss, Observation, Trace
+from gemmrepro.models.separation import separation
 
 # Rounding in fp64 stays far below this at any depth, and what fp32 can show lies far above it.
 EXACTLY = 1e-10
-# A second draw of rounding errors is seldom twice the first. Up to so many times passes, and twice that is a change.
+# Where exact values cannot decide, up to so many times the normal difference passes, and twice that is a change.
 _TIMES_NORMAL = 3
 _NO_EVIDENCE = 0.5  # a limit of this size would pass unrelated values
+# A kernel of unknown make may use TF32 or approximate functions for fp32, so no smaller difference is held against it.
+_LEAST_CHANGE_OF_A_KERNEL = 2.0**-10
 
 Outcome = Literal["same", "close", "changed", "unknown"]  # "close": within rounding, where no exact values tell more
+Calls = tuple[list[Observation], list[Observation]]  # of one value, in the left run and in the right
 
 
 @dataclass(frozen=True)
@@ -32,100 +35,158 @@ class PairGap:
     exact: float | None  # the same without rounding
     normal: float | None  # what rounding alone gives here
     is_all_nan: bool
+    losses: tuple[Loss | None, Loss | None]  # why either run has no exact value here
+
+
+class _Values(NamedTuple):
+    """Of one observation."""
+
+    actual: torch.Tensor
+    exact: torch.Tensor | None = None
+    disturbed: torch.Tensor | None = None  # the exact value, if the constants that only this run has are rounded
 
 
 class GapMeter:
     def __init__(self, traces: Sequence[Trace], constants: Constants, samples: Sequence[int] | None) -> None:
-        self._traces, self._samples = traces, samples
+        self._traces, self._constants, self._samples = traces, constants, samples
         self._store = traces[0].store
         self._changed = {module_of(block.name) for block in constants.changed}
         formats = [*constants.narrowed.values(), *(block.dtype for block in constants.stand_ins.values())]
         narrowed = max((torch.finfo(dtype).eps / 2 for dtype in formats), default=0)
         self._units = [max(trace.unit, narrowed) for trace in traces]
+        self._runs: list[list[ExactRun]] = [[], []]  # for each side the exact one, and any disturbed one
+        self._doubted = [0, 0]  # the bits of each side's observations that rounding has not accounted for
 
-    def gaps(self, products: Iterable[tuple[Observation, Observation]]) -> list[PairGap]:
+    def gaps(self, products: Iterable[tuple[Observation, Observation]], with_exact_values: bool) -> list[PairGap]:
         """In the order of the left run. `products` are further pairs, from code that has no modules."""
-        groups: dict[tuple[str, str], tuple[list[Observation], list[Observation]]] = defaultdict(lambda: ([], []))
-        for side, trace in enumerate(self._traces):
-            for each in trace.observations:
-                if each.name is not None:
-                    groups[each.kind, each.name][side].append(each)
-        pairs = [*groups.values(), *(([left], [right]) for left, right in products)]
-        found = [gap for left, right in pairs if left and right for gap in self._of_calls(left, right)]
+        pairs = sorted([*self._by_name(), *(([x], [y]) for x, y in products)], key=lambda pair: pair[0][-1].bit)
+        for side, trace in enumerate(self._traces if with_exact_values else []):
+            wanted = [each for pair in pairs for each in pair[side]]
+            kinds = [False] if self._constants.derived.isdisjoint(trace.constants) else [False, True]
+            self._runs[side] = [ExactRun(trace, self._constants, wanted, disturbed) for disturbed in kinds]
+        found: list[PairGap] = []
+        known: dict[Hashable, PairGap] = {}  # one module's output is as a rule the next one's input
+        for left, right in pairs:
+            key = tuple((each.tensor, each.actual.content.hash) for each in (*left, *right))
+            if key in known:
+                new = [self._repeated(known[key], *left, *right)]
+            else:
+                new = list(self._of_calls((left, right)))
+                known |= {key: new[0]} if len(left) == len(right) == len(new) == 1 else {}
+            for gap in (gap for gap in new if gap.outcome in ("changed", "unknown")):
+                self._doubted = [self._doubted[0] | gap.left.bit, self._doubted[1] | gap.right.bit]
+            found += new
         return sorted(found, key=lambda gap: (gap.left.bit, gap.right.bit))
 
-    def _of_calls(self, left: list[Observation], right: list[Observation]) -> Iterator[PairGap]:
-        """Each value of the run that has fewer is looked for in the other."""
-        sizes = [(sum(each.actual.like.numel() for each in side), -len(side)) for side in (left, right)]
-        small_side = int(sizes[1] < sizes[0])
-        smaller, larger = (right, left) if small_side else (left, right)
-        device = smaller[0].actual.device
-        if [x.actual.like.shape for x in left] == [x.actual.like.shape for x in right]:
-            calls = [([ours], [theirs]) for ours, theirs in zip(smaller, larger, strict=True)]
-        else:
-            calls = [(smaller, larger)]
-        for ours, theirs in calls:
-            others = self._values(theirs, device)
-            for index, small in enumerate(ours):
-                partner = min(index, len(theirs) - 1)
-                own = {name: values[0] for name, values in self._values([small], device).items()}
-                basis = "exact" if "exact" in own and "exact" in others else "actual"
-                cut = line_up(own[basis], others[basis], partner, self._samples, EXACTLY)
-                if cut:
-                    sides = [(small, own), (theirs[partner], {name: cut(x) for name, x in others.items()})]
-                    yield self._measured(*sides[small_side], *sides[1 - small_side])
+    def _by_name(self) -> Iterator[Calls]:
+        """Call by call if both runs have the same calls. Otherwise a value may lie in any call of the other run."""
+        groups: dict[tuple[str, str], Calls] = defaultdict(lambda: ([], []))
+        for side, trace in enumerate(self._traces):
+            for each in trace.observations:
+                if each.name is not None and (each.kind, each.name) not in self._constants.folded_away:
+                    groups[each.kind, each.name][side].append(each)
+        for left, right in groups.values():
+            if [x.tensor.shape for x in left] == [x.tensor.shape for x in right]:
+                yield from (([x], [y]) for x, y in zip(left, right, strict=True))
+            elif left and right:
+                yield left, right
 
-    def _values(self, observations: list[Observation], device: torch.device) -> dict[str, list[torch.Tensor]]:
-        """Those that all of them have."""
-        kept: dict[str, list[KeptTensor | None]] = {
-            "actual": [each.actual for each in observations],
-            "exact": [each.exact for each in observations],
-            "leeway": [each.leeway for each in observations],
-        }
-        return {name: [self._store.load(x, device) for x in each if x] for name, each in kept.items() if all(each)}
+    def _repeated(self, gap: PairGap, *observations: Observation) -> PairGap:
+        for runs, observation in zip(self._runs, observations, strict=True):
+            for run in runs:
+                run.skip(observation)
+        return replace(gap, left=observations[0], right=observations[1])
+
+    def _of_calls(self, calls: Calls) -> Iterator[PairGap]:
+        """Each value of the run that has fewer is looked for in the other."""
+        sizes = [(sum(each.actual.like.numel() for each in side), -len(side)) for side in calls]
+        small = int(sizes[1] < sizes[0])
+        ours, theirs = calls[small], calls[1 - small]
+        device = next((x.actual.device for x in (ours[0], theirs[0]) if x.actual.device.type != "cpu"), "cpu")
+        others, losses = zip(*(self._values(1 - small, each, device, len(theirs) > 1) for each in theirs), strict=True)
+        their_loss = next(filter(None, losses), None)
+        # For each kind of value that all their calls have, a list of it.
+        columns = [each if all(x is not None for x in each) else None for each in zip(*others, strict=True)]
+        for index, observation in enumerate(ours):
+            partner, (own, loss) = min(index, len(theirs) - 1), self._values(small, observation, device, False)
+            basis = (own.exact, columns[1]) if own.exact is not None and columns[1] else (own.actual, columns[0])
+            if cut := line_up(*basis, partner, self._samples, EXACTLY):  # type: ignore[arg-type]
+                other = _Values._make(each and cut(each) for each in columns)
+                sides = [(observation, own, loss), (theirs[partner], other, their_loss)]
+                yield self._measured(*zip(sides[small], sides[1 - small], strict=True))  # type: ignore[arg-type]
+
+    def _values(
+        self, side: int, observation: Observation, device: torch.device | str, must_last: bool
+    ) -> tuple[_Values, Loss | None]:
+        actual = self._store.load(observation.actual, device)
+        played = [run.value_of(observation) for run in self._runs[side]]
+        if loss := next((each for each in played if isinstance(each, Loss)), None):
+            return _Values(actual), loss
+        return _Values(actual, *(x.to(device, copy=must_last) for x in played if isinstance(x, torch.Tensor))), None
 
     def _measured(
-        self, left: Observation, ours: dict[str, torch.Tensor], right: Observation, theirs: dict[str, torch.Tensor]
+        self, observed: Sequence[Observation], values: Sequence[_Values], losses: tuple[Loss | None, Loss | None]
     ) -> PairGap:
-        actual, exact = distance(ours["actual"], theirs["actual"]), None
-        followed = [side for side, values in enumerate((ours, theirs)) if "exact" in values]
-        errors = [distance(values["actual"], values["exact"]) for values in (ours, theirs) if "exact" in values]
-        normal = math.hypot(*errors) if errors else None
-        outcome: Outcome = "unknown"
-        if len(followed) == 2:
-            exact, outcome = distance(ours["exact"], theirs["exact"]), _by_exact_values(ours, theirs)
-        elif actual and left.kind == "output" and left.name in self._changed:
+        (left, right), (ours, theirs) = observed, values
+        between, exact = separation(ours.actual, theirs.actual), None
+        errors = {side: separation(x.actual, x.exact).relative for side, x in enumerate(values) if x.exact is not None}
+        normal = math.hypot(*errors.values()) if errors else None
+        outcome: Outcome = "unknown" if between.relative else "close"
+        if ours.exact is not None and theirs.exact is not None:
+            found = separation(ours.exact, theirs.exact)
+            exact, outcome = found.relative, _by_exact_values(found.mean_relative, values)
+        elif between.relative and left.kind == "output" and left.name in self._changed:
             outcome = "changed"
-        elif followed:
-            # The run that was followed shows what rounding does here, and the other may have a narrower format.
-            (side,) = followed
-            known, other = (theirs, ours) if side else (ours, theirs)
-            scale = max(1, self._units[1 - side] / self._units[side])
-            outcome = _by_size(other["actual"], known, scale, max(self._units))
-            normal = errors[0] * math.hypot(1, scale)
-        elif not actual:
-            outcome = "close"
-        is_all_nan = all(bool(values["actual"].isnan().all()) for values in (ours, theirs))
-        return PairGap(left, right, outcome, actual, exact, normal, is_all_nan)
+        elif errors:
+            ((side, error),) = errors.items()
+            scale = max(1, self._units[1 - side] / self._units[side])  # the other run may have a narrower format
+            outcome, normal = self._with_one_lost(side, observed, values, scale), error * math.hypot(1, scale)
+        is_all_nan = not between.finite and not between.unlike
+        return PairGap(left, right, outcome, between.relative, exact, normal, is_all_nan, losses)
+
+    def _with_one_lost(
+        self, side: int, observed: Sequence[Observation], values: Sequence[_Values], scale: float
+    ) -> Outcome:
+        """The run on that side was followed, and shows what rounding does here.
+
+        If the other run is within that, it goes on from the same exact value, so that what follows is compared exactly.
+        """
+        followed, lost, known, actual = observed[side], observed[1 - side], values[side], values[1 - side].actual
+        assert known.exact is not None
+        if not actual.is_floating_point():  # a choice, which rounding may have changed
+            outcome: Outcome = "unknown" if mean_gap(actual, known.actual) else "close"
+        else:
+            targets = self._on_equal_inputs(side, followed, lost, actual) or (known.exact, known.exact)
+            normal = max(USUAL_ROUNDING * max(self._units), scale * mean_gap(known.actual, targets[0]))
+            outcome = _within(mean_gap(actual, targets[1]), normal, _LEAST_CHANGE_OF_A_KERNEL)
+        if outcome == "close" and actual.shape == lost.tensor.shape and not followed.sources & self._doubted[side]:
+            for run in self._runs[1 - side]:
+                run.go_on_from(lost, known.exact)
+        return outcome
+
+    def _on_equal_inputs(
+        self, side: int, followed: Observation, lost: Observation, out: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The followed module's exact output for each run's own input, so that no earlier rounding hides a mistake."""
+        if not followed.input or not lost.input or followed.input.tensor.shape != lost.input.tensor.shape:
+            return None
+        if not out.shape == followed.tensor.shape == lost.tensor.shape or self._samples:
+            return None
+        inputs = [self._store.load(each.actual, followed.actual.device) for each in (followed.input, lost.input)]
+        own, other = (exact_module(self._traces[side], self._constants, followed, x) for x in inputs)
+        return None if own is None or other is None else (own, other)
 
 
-def _by_exact_values(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> Outcome:
-    gap = mean_gap(ours["exact"], theirs["exact"])
+def _by_exact_values(gap: float, values: Sequence[_Values]) -> Outcome:
     if gap <= EXACTLY:
         return "same"
-    leeway = sum(mean_gap(x["exact"], x["exact"] + x["leeway"]) for x in (ours, theirs) if "leeway" in x)
+    leeway = sum(mean_gap(x.exact, x.disturbed) for x in values if x.exact is not None and x.disturbed is not None)
     return _within(gap, leeway)
 
 
-def _by_size(actual: torch.Tensor, known: dict[str, torch.Tensor], scale: float, unit: float) -> Outcome:
-    if not actual.is_floating_point():  # a choice, which rounding may have changed
-        return "unknown" if mean_gap(actual, known["actual"]) else "close"
-    return _within(mean_gap(actual, known["exact"]), max(unit, scale * mean_gap(known["actual"], known["exact"])))
-
-
-def _within(gap: float, normal: float) -> Outcome:
+def _within(gap: float, normal: float, least_change: float = 0) -> Outcome:
     limit = _TIMES_NORMAL * normal
-    if gap > 2 * limit:
+    if gap > max(2 * limit, least_change):
         return "changed"
     return "close" if gap <= limit < _NO_EVIDENCE else "unknown"
 
@@ -142,7 +203,7 @@ def lasting(gaps: Sequence[PairGap]) -> list[PairGap]:
     def is_undone(gap: PairGap) -> bool:
         # Two products are paired by their order, and may be other things altogether.
         is_unrelated = None in (gap.left.name, gap.right.name) and gap.actual > _NO_EVIDENCE
-        followed = [(side, each) for side, each in enumerate((gap.left, gap.right)) if each.tensor]
+        followed = [(side, each) for side, each in enumerate((gap.left, gap.right)) if not gap.losses[side]]
         masks = [same | close * is_unrelated for same, close in zip(to_same, to_close, strict=True)]
         return bool(followed) and all(each.bit & masks[side] for side, each in followed)
 

@@ -4,8 +4,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 
 import torch
+
+from gemmrepro.models.separation import separation
 
 # Cuts a value of the larger run, given with all its calls' values, down to what the smaller run has.
 Cut = Callable[[Sequence[torch.Tensor]], torch.Tensor]
@@ -14,25 +17,15 @@ _COLUMNS_TO_MATCH, _ROWS_AT_A_TIME = 256, 1024
 
 
 def mean_gap(left: torch.Tensor, right: torch.Tensor) -> float:
-    """The mean difference over the mean magnitude. Unlike a norm, it is not ruled by a model's few huge activations.
-
-    It is 0 only for equal values, where a NaN equals a NaN, and infinite if only one side of an element is finite.
-    """
-    left, right = (torch.view_as_real(x) if x.is_complex() else x for x in (left, right))
-    left, right = left.double(), right.double()
-    finite = left.isfinite() & right.isfinite()
-    if not finite.all():
-        if not (finite | (left == right) | (left.isnan() & right.isnan())).all():
-            return math.inf
-        left, right = left[finite], right[finite]
-    gap = float((left - right).abs().sum())
-    return gap / max(float(left.abs().sum()), float(right.abs().sum())) if gap else 0.0
+    return separation(left, right).mean_relative
 
 
 def line_up(
     small: torch.Tensor, large: Sequence[torch.Tensor], partner: int, samples: Sequence[int] | None, enough: float
 ) -> Cut | None:
     """`large` has the values of every call in the larger run, and `partner` is the likeliest of them."""
+    if [x.shape for x in large] == [small.shape] and not samples:
+        return itemgetter(0)
     best, gap = None, math.inf
     for cut in _by_position(small.shape, large[partner].shape, partner, samples):
         if (tried := mean_gap(small, cut(large))) < gap or best is None:

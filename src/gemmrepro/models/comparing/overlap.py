@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from gemmrepro.models.seen import Arguments
+from gemmrepro.models.separation import as_floats, distance
 from gemmrepro.products.operands import OPERANDS
 
 # Rows that belong together differ by far less than this share of their norm, and other rows by about all of it.
@@ -24,37 +25,13 @@ N, M, K = -1, -2, 0
 Lines = dict[int, torch.Tensor]  # for some axes, the indices to keep
 
 
-def distance(left: torch.Tensor, right: torch.Tensor) -> float:
-    """The norm of the difference over the larger norm. It is 0 only for equal values, where a NaN equals a NaN."""
-    if left.shape != right.shape:
-        return math.inf
-    left, right = _widened(left), _widened(right)
-    if torch.equal(left, right):
-        return 0.0
-    finite = left.isfinite() & right.isfinite()
-    if not finite.all():
-        if not (finite | (left == right) | (left.isnan() & right.isnan())).all():
-            return math.inf
-        left, right = left[finite], right[finite]
-    gap = _norm(left - right)
-    return gap / max(_norm(left), _norm(right)) if gap else 0.0
-
-
 def _widened(x: torch.Tensor) -> torch.Tensor:
-    if x.dtype == getattr(torch, "float4_e2m1fn_x2", None):  # PyTorch cannot convert it, so its codes are compared
-        return x.view(torch.uint8).float()
-    if x.is_complex():
-        return torch.view_as_real(x)
-    return x.float() if x.is_floating_point() and x.element_size() <= 4 else _with_fp64(x).double()
+    return torch.view_as_real(x) if x.is_complex() else as_floats(x)
 
 
 def _with_fp64(x: torch.Tensor) -> torch.Tensor:
     """On a device that has that format, which Apple's GPUs and some others lack."""
     return x if x.is_cuda else x.cpu()
-
-
-def _norm(x: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(_with_fp64(x), dtype=torch.float64))
 
 
 @dataclass(frozen=True)
@@ -122,7 +99,7 @@ def side_of(terms: Arguments) -> ComparedSide:
     if "group_ends" in terms and (terms["a"].dim(), terms["b"].dim()) == (2, 3):
         # The groups end elsewhere in a larger batch, but a row keeps its group. Rows past the last hold anything.
         ends = terms["group_ends"]
-        group = torch.bucketize(torch.arange(len(terms["a"]), device="cpu"), ends, right=True)[:, None]
+        group = torch.bucketize(torch.arange(len(terms["a"]), device=ends.device), ends, right=True)[:, None]
         terms |= {"group": group, "out": terms["out"].masked_fill(group == len(ends), 0)}
     return ComparedSide(terms)
 

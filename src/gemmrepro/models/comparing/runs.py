@@ -29,6 +29,7 @@ from gemmrepro.models.model_run import HashedProduct, ModelRun, OperatorCall, re
 from gemmrepro.models.product.judging import spell_place
 from gemmrepro.models.recorder import Recorder
 from gemmrepro.models.seen import References, unobserved
+from gemmrepro.models.separation import distance
 from gemmrepro.products.case_draft import WriteDraft
 
 Source = Callable[[], Any] | Recorder | str | os.PathLike[str]
@@ -99,6 +100,10 @@ def _compare_tensors(
         if left.hashes["out"] == right.hashes["out"]:
             growth.append(OutputGap(left.place.module, 0.0))
             continue
+        kept = tapes[0].calls[i].out, tapes[1].calls[j].out
+        if first and not samples and kept[0].like.shape == kept[1].like.shape and "group" not in left.call:
+            growth.append(OutputGap(left.place.module, distance(*(store.load(x, x.device) for x in kept))))
+            continue
         pair = LoadedPair(store, tapes[0].calls[i], tapes[1].calls[j], aligner, enough=CLOSE if first else 0)
         growth.append(OutputGap(left.place.module, pair.overlap.distance("out")))
         if first is None and growth[-1].relative:
@@ -114,8 +119,10 @@ def _same_results(tapes: tuple[Tape, Tape], store: TensorStore, samples: list[in
     if not left or len(left) != len(right):
         return None
     for kept in zip(left, right, strict=True):
+        if kept[0].content is kept[1].content:
+            continue
         # Each element becomes a row, so that any dimension may be the batch.
-        columns = [store.load(x).reshape(*(x.like.shape or [1]), 1) for x in kept]
+        columns = [store.load(x, kept[0].device).reshape(*(x.like.shape or [1]), 1) for x in kept]
         sides = [ComparedSide({"a": x, "out": x}) for x in columns]
         if Aligner(samples).overlap(sides[0], sides[1], enough=0).distance("out"):
             # Tokens that were both padded and generated further have no part that is known to be the same.

@@ -1,7 +1,7 @@
 """Runs a function once. It judges each operator, keeps the products' tensors, and writes the run down as a trace."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,10 +11,11 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from gemmrepro.errors import InputError
 from gemmrepro.models.cases import CaseWriter
+from gemmrepro.models.comparing.graphs import run_by_modules
 from gemmrepro.models.comparing.store import KeptTensor, TensorStore
-from gemmrepro.models.comparing.trace import OUTSIDE_PYTORCH, Observation, Trace
+from gemmrepro.models.comparing.trace import OUTSIDE_PYTORCH, Loss, Observation, Trace
 from gemmrepro.models.model_run import ModelRun
-from gemmrepro.models.operator_references import reference_of
+from gemmrepro.models.operator_references import dropout_scale, reference_of
 from gemmrepro.models.operators import kind_of, named_arguments, tensors_in, written_by
 from gemmrepro.models.product.judging import Captured
 from gemmrepro.models.recorder import Recorder
@@ -41,20 +42,24 @@ class Tape(Recorder):  # type: ignore[no-untyped-call]
         self.results: list[KeptTensor] = []  # the tensors that the function returned
         self.of_products: list[list[Observation | None]] = []  # the left matrix and the output of each step
         self._latest_of: dict[tuple[str, str | None], Observation | None] = {}
+        self._is_aside = False
+        self._in_graph: ModulePlace | None = None  # while the graph of compiled code is traced in its place
+        self._products_before_compiled = 0
 
     def record(self, function: Callable[[], Any]) -> ModelRun:
         with self._kernels.listening(), self:
             result = function()
         with self._our_work():
-            self.results = [self._store.keep(x) for x in tensors_in(result) if is_plain(x)]
+            self.results = [self._store.keep(x) for x in named(result).values() if is_plain(x)]
             for name, tensor in named(result).items():
                 self.trace.observe("result", name, tensor, self._place())
+            self.trace.finish()
         return replace(self.as_run(), machine={})
 
     def _on_product(self, call: SeenProduct) -> None:
         super()._on_product(call)
         self._hashes.finish()
-        hashes = self._steps[-1][0].hashes
+        hashes = self._steps[-1].hashes
         kept: Arguments = {
             role: self._store.keep(x, hashes[role]) if isinstance(x, torch.Tensor) else x
             for role, x in (call.given | {"out": call.out}).items()
@@ -82,46 +87,108 @@ class Tape(Recorder):  # type: ignore[no-untyped-call]
     def _on_unseen(self, reason: str) -> None:
         super()._on_unseen(reason)
         if reason in (COMPILED, GRAPHS):  # these make tensors of their own, which would pass for constants
-            self.trace.stop(self._place(), reason)
+            self.trace.go_blind(self._place(), reason)
+
+    def _run_call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
+        if self._is_aside:
+            return self._traced(func, args, kwargs, partial(func, *args, **kwargs))
+        return super()._run_call(func, args, kwargs)
 
     def _run_operator(self, func: Any, args: Any, kwargs: Arguments) -> Any:
-        kind, place = kind_of(func), self._outermost(self._place())
+        return self._traced(func, args, kwargs, partial(super()._run_operator, func, args, kwargs))
+
+    def _traced(self, func: Any, args: Any, kwargs: Arguments, run: Callable[[], Any]) -> Any:
+        kind, place = kind_of(func), self._in_graph or self._outermost(self._place())
+        is_hidden = self._is_vouched_for() or self._thread.in_compiled_code
+        is_traced = not is_hidden and (kind.is_stock or kind.why_not_judged) and not kind.only_relabels
         with self._our_work():
-            written, tensors = written_by(func, args, kwargs), tensors_in((args, kwargs))
-            reference = reference_of(func, args, kwargs) if kind.is_stock else None
-            is_traced = not self._is_vouched_for() and (kind.is_stock or kind.why_not_judged) and not kind.only_relabels
-            if is_traced and (reason := obstacle_to(tensors)):
-                self.trace.stop(place, reason)
+            written = written_by(func, args, kwargs)
+            if is_traced and (reason := obstacle_to(tensors_in((args, kwargs)))):
+                self.trace.go_blind(place, reason)
+                is_traced = reason != GRAPHS
             arguments = self.trace.reading((args, kwargs), place) if is_traced else None
             for tensor in written:
                 self._store.before_write(tensor)
-        out = super()._run_operator(func, args, kwargs)
-        with self._our_work():
-            self.trace.unit = max([self.trace.unit, *map(_unit_roundoff, tensors_in(out))])
-            if not arguments or self.trace.end:
-                return out
-            if kind.name == "native_dropout":
-                reference = partial(_dropout, self._store, self._store.keep(out[1]))
-            elif kind.is_random and not kind.has_products:
-                drawn = [self._store.keep(x) for x in tensors_in(out)]
-                reference = partial(_as_drawn, self._store, drawn, bool(written))
-            if reference is None:
-                self.trace.stop(place, kind.why_not_judged or f"{kind.name}, which may draw random numbers")
-            else:
-                self.trace.add(place, kind.name, reference, arguments, named_arguments(func, (), {}), out, written)
+        out = run()
+        self.trace.unit = max([self.trace.unit, *map(_unit_roundoff, tensors_in(out))])
+        if arguments:
+            with self._our_work():
+                function = self._function_of(func, args, kwargs, out, bool(written))
+                why = kind.why_not_judged or f"{kind.name}, which may draw random numbers"
+                defaults = named_arguments(func, (), {}) if function else {}
+                self.trace.add(place, kind.name, function or Loss(place.module, why), arguments, out, written, defaults)
         return out
+
+    def _function_of(self, func: Any, args: Any, kwargs: Arguments, out: Any, writes: bool) -> Any:
+        """What plays the call again, with the random numbers that it drew. None if nothing can."""
+        kind = kind_of(func)
+        if kind.name == "native_dropout":
+            return partial(_dropout, self._store, self._store.keep(out[1]))
+        if kind.is_random and not kind.has_products:
+            return partial(_as_drawn, self._store, [self._store.keep(x) for x in tensors_in(out)], writes)
+        return reference_of(func, args, kwargs) if kind.is_stock else None
 
     def _on_lifted(self, tensor: torch.Tensor) -> None:
         """Memory that PyTorch cannot resize is NumPy's or another library's, which may have computed its values."""
         is_foreign = is_plain(tensor) and tensor.is_floating_point() and not tensor.untyped_storage().resizable()
         if is_foreign and self._thread.running and not self._is_vouched_for():
             self._note_unseen(OUTSIDE_PYTORCH)
-            self.trace.stop(self._place(), OUTSIDE_PYTORCH)
+            with self._our_work():
+                place = self._place()
+                self.trace.add(place, "from_numpy", Loss(place.module, OUTSIDE_PYTORCH), ((), {}), tensor)
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """They are traced, and neither judged nor counted as the run's."""
+        self._is_aside = True
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._is_aside, self._in_graph = False, None
+
+    def _enter_compiled(self, at_risk: Sequence[torch.Tensor]) -> None:
+        super()._enter_compiled(at_risk)
+        self._products_before_compiled = len(self.of_products)
+        with self._our_work():
+            for tensor in at_risk:
+                self._store.before_write(tensor)
+
+    def _judge_compiled(self, reference: Callable[..., Any], args: tuple[Any, ...], out: list[Any]) -> bool:
+        """The trace gets the graph's operators in the place of the compiled code, if they are safe to run again."""
+        is_followed, place = super()._judge_compiled(reference, args, out), self._place()
+        if not is_followed:
+            with self._our_work():
+                self.trace.add(place, "torch.compile", Loss(place.module, COMPILED), ((), {}), out)
+            return False
+        for observed in self.of_products[self._products_before_compiled :]:
+            observed[:] = None, None
+        with self._aside():
+            results = reference(partial(run_by_modules, self._at_node, self._observe_in_graph), *args)
+        with self._our_work():
+            for result, own in zip(results, out, strict=True):
+                if isinstance(own, torch.Tensor):
+                    self.trace.add(place, "clone", torch.clone, self.trace.reading(((result,), {}), place), own)
+        return True
+
+    def _at_node(self, path: str) -> None:
+        outer = self._place()
+        whole = ".".join(filter(None, [outer.path, path]))
+        self._in_graph = outer._replace(module=whole, path=whole) if path else outer
+
+    def _observe_in_graph(self, kind: str, path: str, tensor: torch.Tensor) -> None:
+        self._at_node(path)
+        assert self._in_graph
+        if path and not self._in_graph.backward:
+            with self._our_work():
+                observation = self.trace.observe(kind, self._in_graph.path, tensor, self._in_graph)
+            if observation:
+                observation.is_of_graph = True
 
     def _on_enter(self, running: RunningModule, args: tuple[Any, ...]) -> None:
         with self._our_work():
             for tensor in tensors_in(args)[:1]:
-                self._observe("input", running.place.path, tensor, running.place)
+                running.observed = self._observe("input", running.place.path, tensor, running.place)
             if self._reference_of_module(running):
                 running.traced = self.trace.reading(args, running.place)
 
@@ -133,11 +200,10 @@ class Tape(Recorder):  # type: ignore[no-untyped-call]
                 state = dict(module.named_parameters()) | dict(module.named_buffers())
                 state, kwargs = self.trace.reading((state, kwargs), place)
                 function = partial(_with_state, module, reference)
-                self.trace.add(
-                    place, type(module).__name__, function, ((state, *running.traced), kwargs), {}, result, []
-                )
+                self.trace.add(place, type(module).__name__, function, ((state, *running.traced), kwargs), result)
             for tensor in list(named(result).values())[:1]:
-                self._observe("output", place.path, tensor, place)
+                if observation := self._observe("output", place.path, tensor, place):
+                    observation.input = running.observed
 
     def _reference_of_module(self, running: RunningModule) -> Callable[..., Any] | None:
         """For the outermost of those that the user has described."""
@@ -174,7 +240,7 @@ def _as_drawn(store: TensorStore, drawn: list[KeptTensor], is_in_place: bool, *a
 
 def _dropout(store: TensorStore, kept: KeptTensor, x: torch.Tensor, p: float, is_training: bool | None) -> Any:
     mask = store.load(kept, x.device)
-    return x * mask / (1 if is_training is False or p == 1 else 1 - p), mask
+    return x * mask * dropout_scale(p, is_training), mask
 
 
 def _linear(module: Any, x: torch.Tensor) -> torch.Tensor:

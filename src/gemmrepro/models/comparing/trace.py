@@ -1,10 +1,11 @@
 """A run written down operator by operator, so that it can be played again without rounding.
 
 A tensor is noted as a window on a numbered block of memory. So views need no steps, and a write in place shows in every
-view of what it changes, as it does in the run.
+view of what it changes, as it does in the run. A value is *lost* if it comes from work that cannot be played again.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,8 +18,15 @@ from gemmrepro.models.seen import Arguments, ModulePlace, is_plain
 from gemmrepro.references.calling import mapped
 from gemmrepro.references.outputs import named
 
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 OUTSIDE_PYTORCH = "values that were written outside PyTorch's operators"
+
+
+class Loss(NamedTuple):
+    """Where a run could not be followed, and what was in the way."""
+
+    module: str
+    reason: str
 
 
 @dataclass(eq=False)
@@ -29,9 +37,10 @@ class Block:
     size: int
     device: torch.device
     given: KeptTensor | None = None  # its first values, unless an operator of the run made them
+    loss: Loss | None = None  # if something made them that was not seen
     name: str = ""  # of a weight or a buffer
-    checksum: torch.Tensor | None = None  # after the last write that was seen
-    writer: ModulePlace | None = None  # where that was
+    checksum: torch.Tensor | None = None  # when it was last read or written
+    writer: ModulePlace | None = None  # where it was last written
     sources: int = 0  # a bit for each observation that its values were computed from
 
 
@@ -41,13 +50,14 @@ class TracedTensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    check: int = field(default=-1, compare=False)  # the number of the check that was made when it was read
 
 
 @dataclass(frozen=True)
 class TracedCall:
     place: ModulePlace
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., Any] | Loss
     args: tuple[Any, ...]  # with a `TracedTensor` in the place of each tensor
     kwargs: Arguments
     outputs: dict[str, TracedTensor]  # those that it made
@@ -65,16 +75,11 @@ class Observation:
     place: ModulePlace  # what computed it
     actual: KeptTensor
     position: int  # how many calls came before it
-    tensor: TracedTensor | None  # None once the trace has ended
+    tensor: TracedTensor
     bit: int
     sources: int
-    exact: KeptTensor | None = None  # what it would be without rounding
-    leeway: KeptTensor | None = None  # how far that moves if the constants that only this run has are rounded
-
-
-class TraceEnd(NamedTuple):
-    module: str
-    reason: str
+    input: "Observation | None" = None  # for a module's output, its input in that call
+    is_of_graph: bool = False  # the run has no such value; the graph of its compiled code gave it
 
 
 @dataclass
@@ -83,12 +88,14 @@ class Trace:
     calls: list[TracedCall] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
     constants: list[Block] = field(default_factory=list)  # what the run read and did not make
-    end: TraceEnd | None = None  # where it could be followed no further
-    steered: TraceEnd | None = None  # where Python first read a number that is another one without rounding
+    overwritten: dict[int, Loss] = field(default_factory=dict)  # the checks that found a write that was not seen
+    steered: Loss | None = None  # where Python first read a number that is another one without rounding
     steered_at: int = 0
     unit: float = 2.0**-53  # the unit roundoff of its narrowest format
     _blocks: dict[StorageWeakRef, Block] = field(default_factory=dict)
     _names: dict[int, str] = field(default_factory=dict)  # by address
+    _checks: list[tuple[torch.Tensor, torch.Tensor, str]] = field(default_factory=list)  # two checksums, and the module
+    _blindness: Loss | None = None
 
     def note_weights(self, module: torch.nn.Module, path: str) -> None:
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
@@ -96,68 +103,70 @@ class Trace:
             self.store.note_weight(tensor)
             self._names.setdefault(address_of(tensor), f"{path}.{name}".lstrip("."))
 
-    def stop(self, place: ModulePlace, reason: str) -> None:
-        self.end = self.end or TraceEnd(place.module, reason)
+    def go_blind(self, place: ModulePlace, reason: str) -> None:
+        """For work that makes tensors unseen. From here on, those of unknown origin cannot be taken for constants."""
+        self._blindness = self._blindness or Loss(place.module, reason)
 
     def reading(self, nest: Any, place: ModulePlace) -> Any:
-        """With a `TracedTensor` in the place of each tensor. Of no use if the trace has ended by then."""
+        """With a `TracedTensor` in the place of each tensor."""
         return mapped(nest, lambda tensor: self._read(tensor, place))
 
     def add(
         self,
         place: ModulePlace,
         name: str,
-        function: Callable[..., Any],
+        function: Callable[..., Any] | Loss,
         arguments: tuple[Any, Arguments],
-        defaults: Arguments,
         out: Any,
-        written: list[torch.Tensor],
+        written: Sequence[torch.Tensor] = (),
+        defaults: Arguments | None = None,
     ) -> None:
         """`arguments` are what `reading` gave before the call."""
-        made = {label: x for label, x in named(out).items() if x.numel() and not any(x is y for y in written)}
-        written = [x for x in written if x.numel()]
+        made = {label: x for label, x in named(out).items() if not any(x is y for y in written)}
         if not all(map(_is_traceable, made.values())):
-            self.stop(place, f"the result of {name}")
-        if self.end:
-            return
+            self.go_blind(place, f"the result of {name}")
         sources = 0
         for each in traced_in(arguments):
             sources |= each.block.sources
-        outputs = {label: self._write(x, place, sources) for label, x in made.items()}
-        changed = [self._write(x, place, sources).block for x in written]
+        outputs = {label: self._write(x, place, sources) for label, x in made.items() if _has_values(x)}
+        changed = [self._write(x, place, sources).block for x in written if _has_values(x)]
         answer = out if isinstance(out, int | float) else None
-        self.calls.append(TracedCall(place, name, function, *arguments, outputs, changed, defaults, answer))
+        self.calls.append(TracedCall(place, name, function, *arguments, outputs, changed, defaults or {}, answer))
 
     def observe(self, kind: str, name: str | None, tensor: torch.Tensor, place: ModulePlace) -> Observation | None:
-        if not _is_traceable(tensor) or not tensor.numel():
+        if not _has_values(tensor):
             return None
         traced, bit = self._read(tensor, place), 1 << len(self.observations)
-        sources = traced.block.sources if traced else 0
-        if traced and tensor.is_floating_point():
+        sources = traced.block.sources
+        if tensor.is_floating_point():
             traced.block.sources |= bit
-        if traced and kind == "input":
+        if kind == "input":
             place = traced.block.writer or place
         kept = self.store.keep(tensor)
         self.observations.append(Observation(kind, name, place, kept, len(self.calls), traced, bit, sources))
         return self.observations[-1]
 
-    def _read(self, tensor: torch.Tensor, place: ModulePlace) -> TracedTensor | None:
+    def finish(self) -> None:
+        """Reading a number from a GPU waits for all its work, so the checks are looked at only now."""
+        for device in {check[0].device for check in self._checks}:
+            checks = {number: check for number, check in enumerate(self._checks) if check[0].device == device}
+            before, after, modules = zip(*checks.values(), strict=True)
+            failed = zip(checks, modules, (torch.stack(before) != torch.stack(after)).tolist(), strict=True)
+            self.overwritten |= {number: Loss(module, OUTSIDE_PYTORCH) for number, module, fails in failed if fails}
+        self._checks.clear()
+
+    def _read(self, tensor: torch.Tensor, place: ModulePlace) -> TracedTensor:
         if not _is_traceable(tensor):
-            self.stop(place, "not plain tensors")
-            return None
-        name = self._names.get(address_of(tensor), "") if tensor.numel() else ""
-        if self.end and not name:  # weights can still be compared
-            return None
+            return _lost(tensor, Loss(place.module, "not plain tensors"))
         block = self._blocks.get(_identity(tensor))
         if block is None or not block.size:
-            block = self._new_block(tensor)
-            block.name, block.given, block.checksum = name, self.store.keep(_whole(tensor)), _checksum(tensor)
-            self.constants.append(block)
-        elif block.dtype != tensor.dtype:
-            self.stop(place, "a tensor's bits, read in another format")
-        elif not self.end and block.checksum != _checksum(tensor):
-            self.stop(place, OUTSIDE_PYTORCH)
-        return None if self.end else _window(block, tensor)
+            return _window(self._new_constant(tensor), tensor)
+        if block.dtype != tensor.dtype:
+            return _lost(tensor, Loss(place.module, "a tensor's bits, read in another format"))
+        assert block.checksum is not None
+        self._checks.append((block.checksum, _checksum(tensor), place.module))
+        block.checksum = self._checks[-1][1]
+        return _window(block, tensor, len(self._checks) - 1)
 
     def _write(self, tensor: torch.Tensor, place: ModulePlace, sources: int) -> TracedTensor:
         block = self._blocks.get(_identity(tensor))
@@ -168,8 +177,19 @@ class Trace:
         block.sources |= sources if tensor.is_floating_point() else 0
         return _window(block, tensor)
 
+    def _new_constant(self, tensor: torch.Tensor) -> Block:
+        block = self._new_block(tensor)
+        block.name, block.checksum = self._names.get(address_of(tensor), "") if block.size else "", _checksum(tensor)
+        if self._blindness and tensor.is_floating_point() and not block.name:
+            block.loss = self._blindness
+        else:
+            block.given = self.store.keep(_whole(tensor, tensor.dtype))
+            self.constants.append(block)
+        return block
+
     def _new_block(self, tensor: torch.Tensor) -> Block:
-        self._blocks[_identity(tensor)] = block = Block(tensor.dtype, len(_whole(tensor)), tensor.device)
+        size = tensor.untyped_storage().nbytes() // tensor.element_size()
+        self._blocks[_identity(tensor)] = block = Block(tensor.dtype, size, tensor.device)
         return block
 
 
@@ -193,19 +213,28 @@ def _is_traceable(tensor: torch.Tensor) -> bool:
     return is_direct and (bool(address_of(tensor)) or (is_plain(tensor) and not tensor.numel()))
 
 
+def _has_values(tensor: torch.Tensor) -> bool:
+    return _is_traceable(tensor) and tensor.numel() > 0
+
+
 def _identity(tensor: torch.Tensor) -> StorageWeakRef:
     """It keeps no values alive, and yet no later tensor can take its place."""
     return StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.element_size()], [1], 0)
+def _whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """All of its block of memory."""
+    whole: torch.Tensor = tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage())
+    return whole
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    words = _whole(tensor).view(_WORDS[min(4, tensor.element_size())])
-    return words.sum(dtype=torch.int32)
+    return _whole(tensor, _WORDS[math.gcd(tensor.untyped_storage().nbytes(), 8)]).sum()
 
 
-def _window(block: Block, tensor: torch.Tensor) -> TracedTensor:
-    return TracedTensor(block, tuple(tensor.shape), tuple(tensor.stride()), int(tensor.storage_offset()))
+def _window(block: Block, tensor: torch.Tensor, check: int = -1) -> TracedTensor:
+    return TracedTensor(block, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), check)
+
+
+def _lost(tensor: torch.Tensor, loss: Loss) -> TracedTensor:
+    return TracedTensor(Block(tensor.dtype, 0, tensor.device, loss=loss), (0,), (1,), 0)

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
+from typing import Any
 
 from gemmrepro.judge.passing import decide
 from gemmrepro.models.comparing.blame import find_culprit
-from gemmrepro.models.comparing.constants import match_constants
+from gemmrepro.models.comparing.constants import Constants, match_constants
 from gemmrepro.models.comparing.difference import SIDES, Culprit, Difference, DifferingArgument, Doubt, LayerGap
-from gemmrepro.models.comparing.exact_run import find_exact_values
 from gemmrepro.models.comparing.gaps import GapMeter, PairGap, lasting
 from gemmrepro.models.comparing.pairing import Pair
 from gemmrepro.models.comparing.tape import CaseWriters, Tape
+from gemmrepro.models.comparing.trace import Trace, TracedTensor
 from gemmrepro.models.model_run import HashedProduct, ModelRun
 from gemmrepro.models.product.judging import Captured
+from gemmrepro.references.calling import mapped
 
 
 def with_verdict_of_tapes(
@@ -25,12 +28,12 @@ def with_verdict_of_tapes(
 ) -> Difference:
     traces = [tape.trace for tape in tapes]
     constants = match_constants(traces[0].store, traces[0].constants, traces[1].constants)
-    for trace in traces:
-        find_exact_values(trace, constants)
     # Modules stand for their products. Those of compiled code and of a backward pass have none.
     outside = [(i, j) for i, j in pairs if any(_has_no_module(step) for step in (runs[0].steps[i], runs[1].steps[j]))]
     products = [pair for i, j in outside for pair in zip(tapes[0].of_products[i], tapes[1].of_products[j], strict=True)]
-    gaps = GapMeter(traces, constants, samples).gaps((left, right) for left, right in products if left and right)
+    gaps = GapMeter(traces, constants, samples).gaps(
+        ((left, right) for left, right in products if left and right), not _is_one_run_twice(traces, constants)
+    )
     last = [gap for gap in gaps if gap.left.kind == "result"] or gaps[-1:]
     difference = replace(difference, layers=_layers(gaps))
 
@@ -45,7 +48,6 @@ def with_verdict_of_tapes(
     if is_whole and not any(gap.actual for gap in gaps):
         return replace(difference, verdict="identical")
 
-    ends = [Doubt("not-followed", *trace.end, side) for side, trace in zip(SIDES, traces, strict=True) if trace.end]
     steered = [Doubt("steered", *x.steered, side) for side, x in zip(SIDES, traces, strict=True) if x.steered]
     doubtful = lasting(gaps)
     if changed := next((gap for gap in doubtful if gap.outcome == "changed"), None):
@@ -57,7 +59,10 @@ def with_verdict_of_tapes(
         culprit = replace(culprit, relative=changed.actual if changed.exact is None else changed.exact)
         return replace(difference, verdict="different", culprit=culprit)
     if doubtful:
-        return _undecided(difference, ends[0] if len(ends) == 2 else Doubt("too-close", doubtful[0].left.place.module))
+        loss, other_loss = doubtful[0].losses
+        if loss and other_loss:
+            return _undecided(difference, Doubt("not-followed", *loss, "left"))
+        return _undecided(difference, Doubt("too-close", doubtful[0].left.place.module))
     if any(math.isinf(gap.actual) for gap in last):
         return _undecided(
             difference, Doubt("overflow", next(x for x in gaps if math.isinf(x.actual)).left.place.module)
@@ -67,7 +72,18 @@ def with_verdict_of_tapes(
             return _undecided(difference, Doubt("undecided", undecided[0].module, undecided[0].call, side))
     if not is_whole:
         return _undecided(difference, Doubt("results-unpaired"))
-    return replace(difference, verdict="rounding", is_exact=not ends and all(gap.outcome == "same" for gap in last))
+    is_exact = not any(any(gap.losses) for gap in gaps) and all(gap.outcome == "same" for gap in last)
+    return replace(difference, verdict="rounding", is_exact=is_exact)
+
+
+def _is_one_run_twice(traces: Sequence[Trace], constants: Constants) -> bool:
+    """With the same calls, constants and bits, playing both could show nothing."""
+
+    def outline(trace: Trace) -> list[Any]:
+        calls = [(x.name, mapped((x.args, x.kwargs), attrgetter("shape"), TracedTensor)) for x in trace.calls]
+        return [calls, [x.actual.content.hash for x in trace.observations]]
+
+    return constants == Constants() and outline(traces[0]) == outline(traces[1])
 
 
 def with_verdict_of_hashes(difference: Difference, runs: Sequence[ModelRun]) -> Difference:
@@ -150,4 +166,5 @@ def _reaches_the_end(gaps: Sequence[PairGap], tapes: Sequence[Tape]) -> bool:
 
 def _layers(gaps: Sequence[PairGap]) -> list[LayerGap]:
     shown = [gap for gap in gaps if gap.left.kind != "input" and gap.left.actual.like.is_floating_point()]
+    shown = [gap for gap in shown if not gap.left.is_of_graph and not gap.right.is_of_graph]
     return [LayerGap(x.left.place.module or x.right.place.module, x.actual, x.normal, x.exact) for x in shown]
