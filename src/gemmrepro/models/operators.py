@@ -1,7 +1,7 @@
 """What kind of operator PyTorch's dispatcher is calling, and with which arguments."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -27,6 +27,8 @@ _COPIES = {
     *("_to_sparse_csr", "_to_sparse_csc", "_to_dense", "_sparse_coo_tensor_with_dims_and_tensors"),
 }
 _BACKENDS = ("CPU", "CUDA", "CompositeExplicitAutograd")
+_SEQUENCES, _NESTS = (list, tuple), (list, tuple, dict)
+_Leaf = TypeVar("_Leaf")
 
 
 class OperatorKind(NamedTuple):
@@ -89,11 +91,18 @@ def is_composite(func: Any) -> bool:
     return bool(has_kernel(func.name(), "CompositeImplicitAutograd"))
 
 
+def leaves_in(nest: Any, kind: type[_Leaf]) -> list[_Leaf]:
+    found = []
+    for item in nest.values() if isinstance(nest, dict) else nest if isinstance(nest, _SEQUENCES) else [nest]:
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, _NESTS):
+            found += leaves_in(item, kind)
+    return found
+
+
 def tensors_in(nest: Any) -> list[torch.Tensor]:
-    if isinstance(nest, torch.Tensor):
-        return [nest]
-    items = nest.values() if isinstance(nest, dict) else nest if isinstance(nest, list | tuple) else ()
-    return [tensor for item in items if not isinstance(item, int) for tensor in tensors_in(item)]
+    return leaves_in(nest, torch.Tensor)
 
 
 def written_by(func: Any, args: tuple[Any, ...], kwargs: Arguments) -> list[torch.Tensor]:

@@ -79,7 +79,7 @@ def shape_of(call: SeenProduct) -> tuple[int, ...]:
 
 def is_plain(x: torch.Tensor) -> bool:
     """Whether it simply holds its values. A subclass does, unless it takes over its own operators."""
-    if torch.nn.parameter.is_lazy(x) or torch._C._functorch.is_functorch_wrapped_tensor(x):
+    if isinstance(x, torch.nn.parameter.UninitializedTensorMixin) or torch._C._functorch.is_functorch_wrapped_tensor(x):
         return False
     has_own_operators = torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
     return not (has_own_operators or x.is_meta or x.is_nested or x.is_quantized)
@@ -103,16 +103,23 @@ def under_present_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """For our own tensor arithmetic, which no mode should see or change, and which needs no gradient."""
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableAutocast(),
-        torch.no_grad(),
-    ):
-        yield
+class unobserved:
+    """For our own tensor arithmetic, which no mode should see or change, and which needs no gradient.
+
+    It is entered several times for each operator of a model, and a generator would take three times as long.
+    """
+
+    def __enter__(self) -> None:
+        self._had_gradients = torch.is_grad_enabled()
+        self._guards = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast()
+        for guard in self._guards:
+            guard.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *exception: Any) -> None:
+        torch._C._set_grad_enabled(self._had_gradients)
+        for guard in reversed(self._guards):
+            guard.__exit__(*exception)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import takewhile
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from gemmrepro.models.comparing.lining_up import line_up, mean_gap
 from gemmrepro.models.comparing.overlap import CLOSE
 from gemmrepro.models.comparing.trace import Observation, Trace, TracedCall, TracedTensor, traced_in
 from gemmrepro.models.operators import tensors_in
+from gemmrepro.models.seen import ModulePlace
 from gemmrepro.models.separation import distance
 from gemmrepro.references.calling import mapped
 
@@ -41,7 +43,8 @@ def find_culprit(
     left = [] if left_loss else _calls_behind(gap.left, [each.left for each in agreeing], traces[0], constants)
     right = [] if right_loss else _calls_behind(gap.right, [each.right for each in agreeing], traces[1], constants)
     # A run that was lost on the way here may not know the module.
-    place = gap.right.place if left_loss and not right_loss else gap.left.place
+    known = [each.place for each, loss in zip((gap.left, gap.right), gap.losses, strict=True) if not loss]
+    place = _around(known or [gap.left.place], traces)
     last = [each.call.name for each in (*left[-1:], *right[-1:])]
     culprit = Culprit(place.module, last[-1] if last else "", backward=place.backward)
 
@@ -64,9 +67,21 @@ def find_culprit(
         for ours, theirs in zip(left[i:i_end], right[j:j_end], strict=True):
             # Once the formulas have parted, a computed argument differs for that reason.
             if argument := _differing(ours, theirs, constants, samples, not only_left + only_right):
-                where = ours.call.place if ours.call.place.module else place
+                where = _around([ours.call.place, theirs.call.place], traces) if ours.call.place.module else place
                 return Culprit(where.module, ours.call.name, backward=where.backward, argument=argument)
+    is_of_indices = gap.left.kind == "input" and not gap.left.actual.like.is_floating_point()
+    if is_of_indices and not (only_left and only_right):  # such as positions, which one run was given
+        taker = traces[0].places.get(gap.left.name or "", place)
+        return Culprit(taker.module, "", argument=DifferingArgument("input", "input"))
     return replace(culprit, operator=[*only_right, *only_left, culprit.operator][0], formulas=(only_left, only_right))
+
+
+def _around(places: Sequence[ModulePlace], traces: Sequence[Trace]) -> ModulePlace:
+    """The innermost module that holds both. If one run lacks a residual, say, its value comes from further in."""
+    named = [place for place in places if place.module] or places
+    common = ".".join(commonprefix([place.path.split(".") for place in named]))
+    around = next((x for x in named if x.path == common), None) or traces[0].places.get(common)
+    return (around or named[0])._replace(backward=named[0].backward)
 
 
 def _changed_weight(
@@ -125,15 +140,17 @@ def _calls_behind(
         made = wanted.intersection([*call.written, *(each.block for each in call.outputs.values())])
         if any(position >= settled.get(block, 0) for block in made):
             # A mask is named where it is used, and not followed back to the comparisons that made it.
-            wanted.update(each.block for each in traced_in((call.args, call.kwargs)) if each.block.dtype != torch.bool)
+            wanted.update(each.block for each in call.inputs if each.block.dtype != torch.bool)
             positions.append(position)
-    chosen = {id(trace.calls[position]) for position in positions[:_MOST_CALLS]}
+    chosen = {trace.calls[position] for position in positions[:_MOST_CALLS]}
     run, played = ExactRun(trace, constants), list[_Played]()
-    for call in takewhile(lambda _: len(played) < len(chosen), run.events):
-        if isinstance(call, TracedCall) and id(call) in chosen:
+    for call in takewhile(lambda _: chosen, run.events):
+        if isinstance(call, TracedCall) and call in chosen:
+            chosen.remove(call)
             arguments = call.defaults | dict(zip(call.defaults, call.args, strict=False)) | call.kwargs
             values = mapped(mapped(arguments, run.memory.read, TracedTensor), torch.Tensor.clone)
-            played.append(_Played(call, arguments, values))
+            is_lost = any(run.memory.loss_of(each) for each in call.inputs)
+            played += [] if is_lost else [_Played(call, arguments, values)]
     return played
 
 

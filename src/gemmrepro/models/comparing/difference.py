@@ -220,7 +220,7 @@ def _reason(culprit: Culprit) -> str:
         "input": f"`{argument.name}` of {culprit.operator}" if culprit.operator else "its input",
     }
     size = f" by {argument.relative:.2g}" if argument.relative else ""
-    if not size and culprit.relative:
+    if not size and culprit.relative and argument.kind != "input":
         size = f", which moves its output by {culprit.relative:.2g}"
     return f"{subjects[argument.kind]} differs" + size
 

@@ -9,7 +9,7 @@ import torch
 
 from gemmrepro.models.comparing.constants import Constants
 from gemmrepro.models.comparing.store import KeptTensor
-from gemmrepro.models.comparing.trace import Block, Loss, Observation, Trace, TracedCall, TracedTensor, traced_in
+from gemmrepro.models.comparing.trace import Block, Loss, Observation, Trace, TracedCall, TracedTensor
 from gemmrepro.models.operators import tensors_in
 from gemmrepro.models.seen import outside_the_model
 from gemmrepro.references.calling import mapped
@@ -58,7 +58,7 @@ class ExactMemory:
 
     def play(self, call: TracedCall) -> Any:
         """Returns the call's result, or the loss that kept it from being played."""
-        losses = [loss for each in traced_in((call.args, call.kwargs)) if (loss := self.loss_of(each))]
+        losses = [loss for each in call.inputs if (loss := self.loss_of(each))]
         result = losses[0] if losses else call.function if isinstance(call.function, Loss) else self._result(call)
         if isinstance(result, Loss):
             self._blocks |= dict.fromkeys([*call.written, *(each.block for each in call.outputs.values())], result)
@@ -67,7 +67,7 @@ class ExactMemory:
     def _result(self, call: TracedCall) -> Any:
         for block in call.written:
             self._blocks[block] = self._contents(block)
-        args, kwargs = mapped(mapped((call.args, call.kwargs), self._tensor, TracedTensor), _wide, torch.dtype)
+        args, kwargs = mapped((call.args, call.kwargs), self._argument, (TracedTensor, torch.dtype))
         if any(_wide(each.block.dtype) == torch.float64 for each in call.outputs.values()):
             args, kwargs = _giving_fp64(call, args, kwargs)
         try:
@@ -86,6 +86,9 @@ class ExactMemory:
             else:
                 self.write(traced, value)
         return result
+
+    def _argument(self, traced: TracedTensor | torch.dtype) -> torch.Tensor | torch.dtype:
+        return _wide(traced) if isinstance(traced, torch.dtype) else self._tensor(traced)
 
     def _tensor(self, traced: TracedTensor) -> torch.Tensor:
         return self._contents(traced.block).as_strided(traced.shape, traced.strides, traced.offset)
@@ -140,6 +143,7 @@ class ExactRun:
         """Takes this for a value that was lost, unless the run is past it."""
         if self._present is observation:
             self.memory.write(observation.tensor, value)
+            observation.stand_in = self._trace.store.keep(value)  # for when the run is played again
 
     def _events(self) -> Iterator[Observation | TracedCall]:
         """Each call comes just before it is played."""
@@ -151,6 +155,8 @@ class ExactRun:
         for number, (position, event) in enumerate(events):
             if isinstance(event, Observation):
                 self.memory.loss_of(event.tensor)
+                if event.stand_in:
+                    self.memory.write(event.tensor, trace.store.load(event.stand_in, event.tensor.block.device))
             yield event
             if isinstance(event, TracedCall):
                 result = self.memory.play(event)
@@ -208,7 +214,7 @@ def _empty(block: Block) -> torch.Tensor:
 def _blocks_of(event: Observation | TracedCall) -> list[Block]:
     if isinstance(event, Observation):
         return [event.tensor.block]
-    return [each.block for each in traced_in((event.args, event.kwargs, event.outputs))]
+    return [each.block for each in (*event.inputs, *event.outputs.values())]
 
 
 def _giving_fp64(call: TracedCall, args: Any, kwargs: Any) -> tuple[Any, Any]:

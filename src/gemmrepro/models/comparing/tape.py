@@ -82,7 +82,7 @@ class Tape(Recorder):  # type: ignore[no-untyped-call]
     def _on_new_module(self, module: torch.nn.Module) -> None:
         with self._our_work():
             for inner in module.modules():
-                self.trace.note_weights(inner, self._places[inner].path)
+                self.trace.note_module(inner, self._places[inner])
 
     def _on_unseen(self, reason: str) -> None:
         super()._on_unseen(reason)
@@ -101,8 +101,8 @@ class Tape(Recorder):  # type: ignore[no-untyped-call]
         kind, place = kind_of(func), self._in_graph or self._outermost(self._place())
         is_hidden = self._is_vouched_for() or self._thread.in_compiled_code
         is_traced = not is_hidden and (kind.is_stock or kind.why_not_judged) and not kind.only_relabels
+        written = written_by(func, args, kwargs)
         with self._our_work():
-            written = written_by(func, args, kwargs)
             if is_traced and (reason := obstacle_to(tensors_in((args, kwargs)))):
                 self.trace.go_blind(place, reason)
                 is_traced = reason != GRAPHS

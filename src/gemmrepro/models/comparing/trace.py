@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from gemmrepro.models.comparing.store import KeptTensor, TensorStore, address_of
+from gemmrepro.models.operators import leaves_in
 from gemmrepro.models.seen import Arguments, ModulePlace, is_plain
 from gemmrepro.references.calling import mapped
 from gemmrepro.references.outputs import named
@@ -44,7 +45,7 @@ class Block:
     sources: int = 0  # a bit for each observation that its values were computed from
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)
 class TracedTensor:
     block: Block
     shape: tuple[int, ...]
@@ -53,13 +54,14 @@ class TracedTensor:
     check: int = field(default=-1, compare=False)  # the number of the check that was made when it was read
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class TracedCall:
     place: ModulePlace
     name: str
     function: Callable[..., Any] | Loss
     args: tuple[Any, ...]  # with a `TracedTensor` in the place of each tensor
     kwargs: Arguments
+    inputs: list[TracedTensor]  # all of those
     outputs: dict[str, TracedTensor]  # those that it made
     written: list[Block]  # those that it changed
     defaults: Arguments  # every parameter of an operator, in order
@@ -79,6 +81,7 @@ class Observation:
     bit: int
     sources: int
     input: "Observation | None" = None  # for a module's output, its input in that call
+    stand_in: KeptTensor | None = None  # if it is lost: the other run's exact value, from which this one goes on
     is_of_graph: bool = False  # the run has no such value; the graph of its compiled code gave it
 
 
@@ -88,6 +91,7 @@ class Trace:
     calls: list[TracedCall] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
     constants: list[Block] = field(default_factory=list)  # what the run read and did not make
+    places: dict[str, ModulePlace] = field(default_factory=dict)  # of its modules, by their paths
     overwritten: dict[int, Loss] = field(default_factory=dict)  # the checks that found a write that was not seen
     steered: Loss | None = None  # where Python first read a number that is another one without rounding
     steered_at: int = 0
@@ -97,11 +101,12 @@ class Trace:
     _checks: list[tuple[torch.Tensor, torch.Tensor, str]] = field(default_factory=list)  # two checksums, and the module
     _blindness: Loss | None = None
 
-    def note_weights(self, module: torch.nn.Module, path: str) -> None:
+    def note_module(self, module: torch.nn.Module, place: ModulePlace) -> None:
+        self.places.setdefault(place.path, place)
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         for name, tensor in (part for each in own for part in _parts(*each)):
             self.store.note_weight(tensor)
-            self._names.setdefault(address_of(tensor), f"{path}.{name}".lstrip("."))
+            self._names.setdefault(address_of(tensor), f"{place.path}.{name}".lstrip("."))
 
     def go_blind(self, place: ModulePlace, reason: str) -> None:
         """For work that makes tensors unseen. From here on, those of unknown origin cannot be taken for constants."""
@@ -125,13 +130,14 @@ class Trace:
         made = {label: x for label, x in named(out).items() if not any(x is y for y in written)}
         if not all(map(_is_traceable, made.values())):
             self.go_blind(place, f"the result of {name}")
-        sources = 0
-        for each in traced_in(arguments):
+        inputs, sources = traced_in(arguments), 0
+        for each in inputs:
             sources |= each.block.sources
         outputs = {label: self._write(x, place, sources) for label, x in made.items() if _has_values(x)}
         changed = [self._write(x, place, sources).block for x in written if _has_values(x)]
         answer = out if isinstance(out, int | float) else None
-        self.calls.append(TracedCall(place, name, function, *arguments, outputs, changed, defaults or {}, answer))
+        call = TracedCall(place, name, function, *arguments, inputs, outputs, changed, defaults or {}, answer)
+        self.calls.append(call)
 
     def observe(self, kind: str, name: str | None, tensor: torch.Tensor, place: ModulePlace) -> Observation | None:
         if not _has_values(tensor):
@@ -194,9 +200,7 @@ class Trace:
 
 
 def traced_in(nest: Any) -> list[TracedTensor]:
-    found: list[TracedTensor] = []
-    mapped(nest, found.append, TracedTensor)
-    return found
+    return leaves_in(nest, TracedTensor)
 
 
 def _parts(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:

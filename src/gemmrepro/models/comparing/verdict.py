@@ -80,10 +80,10 @@ def _is_one_run_twice(traces: Sequence[Trace], constants: Constants) -> bool:
     """With the same calls, constants and bits, playing both could show nothing."""
 
     def outline(trace: Trace) -> list[Any]:
-        calls = [(x.name, mapped((x.args, x.kwargs), attrgetter("shape"), TracedTensor)) for x in trace.calls]
-        return [calls, [x.actual.content.hash for x in trace.observations]]
+        return [(x.name, mapped((x.args, x.kwargs), attrgetter("shape"), TracedTensor)) for x in trace.calls]
 
-    return constants == Constants() and outline(traces[0]) == outline(traces[1])
+    hashes = [[each.actual.content.hash for each in trace.observations] for trace in traces]
+    return constants == Constants() and hashes[0] == hashes[1] and outline(traces[0]) == outline(traces[1])
 
 
 def with_verdict_of_hashes(difference: Difference, runs: Sequence[ModelRun]) -> Difference:
