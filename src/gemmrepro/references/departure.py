@@ -1,7 +1,8 @@
 """A kernel's output beside the exact value of its reference, element by element."""
 
 import math
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -19,8 +20,24 @@ def as_matrices(tensor: Tensor, leading: int = 0) -> Tensor:
     """Batches x rows x columns, after so many leading axes. A complex number is two columns."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj()).flatten(-2 if tensor.ndim > leading else -1)
-    sizes = [size for size in tensor.shape[leading:] if size != 1]
-    return tensor.reshape(*tensor.shape[:leading], -1, *[1, 1, *sizes][-2:])
+    return tensor.reshape(*tensor.shape[:leading], *_last_two(tensor.shape[leading:]))
+
+
+def matrices_shape(tensor: Tensor) -> tuple[int, int, int]:
+    """That of `as_matrices`."""
+    return _last_two(as_matrices(tensor).shape if tensor.is_complex() else tensor.shape)
+
+
+def _last_two(shape: Sequence[int]) -> tuple[int, int, int]:
+    *batches, rows, columns = 1, 1, *[size for size in shape if size != 1]
+    return math.prod(batches), rows, columns
+
+
+@cache
+def last_format(own: torch.dtype, promised: torch.dtype) -> torch.dtype:
+    """The reference gives its output in the `promised` format, so a wider one may have been rounded to that."""
+    formats = [each.to_real() for each in (own, promised) if each.is_floating_point or each.is_complex]
+    return min(formats, key=significant_bits) if len(formats) == 2 else torch.int64
 
 
 class Departure:
@@ -32,9 +49,7 @@ class Departure:
 
     @classmethod
     def of(cls, out: Tensor, exact: Tensor, promised: torch.dtype, unit: float) -> "Departure":
-        """The reference gives its output in the `promised` format, so a wider one may have been rounded to that."""
-        formats = [each.to_real() for each in (out.dtype, promised) if each.is_floating_point or each.is_complex]
-        dtype = min(formats, key=significant_bits) if len(formats) == 2 else torch.int64
+        dtype = last_format(out.dtype, promised)
         exact = as_matrices(exact.to(out.device)).double()
         if dtype.itemsize == 1 and dtype.is_floating_point:  # kernels saturate when they convert to 8 bits
             exact = exact.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)

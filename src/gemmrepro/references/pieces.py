@@ -36,8 +36,7 @@ def schedule(steps: list[Node], outputs: Sequence[Node]) -> list[Node | Loop]:
     users = users_of(steps)
     waiting, whole = steps, set[Node]()
     while first := next((node for node in waiting if _is_large(node) and node not in whole), None):
-        loops = [_loop_from(first, cut, waiting, users, outputs) for cut in cuts(first) if cut.result is not None]
-        loop = min(loops, key=_cost, default=None)
+        loop = _cheapest(_loop_from(first, cut, waiting, users, outputs) for cut in cuts(first) if cut.result is not None)
         if loop is None or loop.most_held >= first.size:
             whole.add(first)
             continue
@@ -52,6 +51,15 @@ def schedule(steps: list[Node], outputs: Sequence[Node]) -> list[Node | Loop]:
 
 def _is_large(node: Node) -> bool:
     return node.size > LARGE and node.kind != "given"
+
+
+def _cheapest(loops: Iterable[Loop]) -> Loop | None:
+    planned = []
+    for loop in loops:
+        if _cost(loop) == (_PIECE, 0):  # none can cost less
+            return loop
+        planned.append(loop)
+    return min(planned, key=_cost, default=None)
 
 
 def _cost(loop: Loop) -> tuple[int, int]:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree
 
-from gemmrepro.references.graph import Node, name_of_op, substituted
+from gemmrepro.references.graph import Node, name_of_op
 from gemmrepro.references.playing import play
 
 # From this many elements on, finding a result's shape is quicker than computing it.
@@ -42,13 +43,39 @@ def result_of(op: Any, args: Any, kwargs: dict[str, Any], tensors: list[torch.Te
     if not _is_large(op, tensors):
         return op._op(*args, **kwargs)
     device = kwargs.get("device") or max(tensors, key=torch.Tensor.dim).device
-    kwargs = dict(zip(kwargs, substituted(kwargs.values(), _on_meta, torch.Tensor), strict=True))
-    if "device" in kwargs:
-        kwargs["device"] = "meta"
-    shaped = op(*substituted(args, _on_meta, torch.Tensor), **kwargs)
+    shaped = _shaped(op, _outline(args), tuple(kwargs), _outline(list(kwargs.values())))
     if isinstance(shaped, torch.Tensor):
         return _like(shaped, device)
     return type(shaped)(each if each is None else _like(each, device) for each in shaped)
+
+
+class _Outline(NamedTuple):
+    """All of an argument that its result's shape can depend on."""
+
+    kind: Any  # a tensor's format, or the argument's type, since 1, 1.0 and True are equal but give other formats
+    content: Any  # a tensor's shape and strides, the outlines of a list's items, or the argument itself
+
+
+def _outline(argument: Any) -> _Outline:
+    if isinstance(argument, torch.Tensor):
+        return _Outline(argument.dtype, (argument.shape, argument.stride()))
+    if type(argument) in (list, tuple):
+        return _Outline(list, tuple(map(_outline, argument)))
+    return _Outline(type(argument), argument)
+
+
+def _on_meta(outline: _Outline) -> Any:
+    if isinstance(outline.kind, torch.dtype):
+        return torch.empty_strided(*outline.content, dtype=outline.kind, device="meta")
+    if outline.kind is list:
+        return list(map(_on_meta, outline.content))
+    return torch.device("meta") if outline.kind is torch.device else outline.content
+
+
+@lru_cache(maxsize=4096)
+def _shaped(op: Any, args: _Outline, keywords: tuple[str, ...], values: _Outline) -> Any:
+    """The result, on the meta device. PyTorch works many of those out in Python, in longer than a GPU computes them."""
+    return op(*_on_meta(args), **dict(zip(keywords, _on_meta(values), strict=True)))
 
 
 def _is_large(op: Any, tensors: list[torch.Tensor]) -> bool:
@@ -68,10 +95,6 @@ def _broadcast(tensors: list[torch.Tensor]) -> int:
     if len(tensors) == 1:
         return tensors[0].numel()
     return math.prod(map(max, zip_longest(*(each.shape[::-1] for each in tensors), fillvalue=1)))
-
-
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _like(shaped: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,24 +1,26 @@
 """A quick look that passes most healthy outputs, from one pass over the graph. It never fails an output.
 
-That pass gives the exact value and one simulated kernel. Every figure is queued on the device, and all of an output's
-are fetched at once. A NaN in any of them fails its comparison.
+That pass gives the exact value and one simulated kernel. Then figures.py measures each output against those two.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
+from gemmrepro.core.pytorch import DEVICES
 from gemmrepro.judge import thresholds
 from gemmrepro.judge.judgement import Errors
-from gemmrepro.references.departure import Departure, as_matrices
+from gemmrepro.references.departure import Departure, as_matrices, last_format, matrices_shape
+from gemmrepro.references.figures import Figures, Limits, Measured, measure
+from gemmrepro.references.fused_figures import fused_figures
 from gemmrepro.references.graph import Node, edited, steps_to
-from gemmrepro.references.one_kernel import OneKernel, norm
+from gemmrepro.references.one_kernel import OneKernel
 from gemmrepro.references.operators import PRODUCTS, terms
 from gemmrepro.references.playing import play
 from gemmrepro.references.precision import Precision
 from gemmrepro.references.windows import Window
-from gemmrepro.references.yardstick import least_deviations, pooled, share_in_excess
 
 Tensor = torch.Tensor
 
@@ -36,92 +38,78 @@ class Screened:
         return float(window.of_tensor(self.doubt).max())
 
 
+class Compared(NamedTuple):
+    """An output, its exact value and that of the simulated kernel, each in the output's shape and on its device."""
+
+    out: Tensor
+    exact: Tensor
+    noisy: Tensor
+    promised: torch.dtype  # the format that the reference gives it
+    limits: Limits
+
+    def fused(self) -> Tensor | None:
+        is_taken = self.out.device.type in DEVICES and self.out.dtype == last_format(self.out.dtype, self.promised)
+        return fused_figures(self.out, self.exact, self.noisy, self.limits) if is_taken else None
+
+    def measured(self) -> tuple[Departure, Measured]:
+        departure = Departure.of(self.out, self.exact, self.promised, self.limits.unit)
+        return departure, measure(departure, as_matrices(self.noisy), self.limits)
+
+
 @torch.inference_mode()
 def screen(nodes: list[Node], outs: list[Tensor], precision: Precision) -> list[Screened]:
+    outputs = compared(nodes, outs, precision)
+    queued = [each.fused() for each in outputs]  # all of them, before the first is waited for
+    return list(map(_screened, outputs, queued))
+
+
+def compared(nodes: list[Node], outs: list[Tensor], precision: Precision) -> list[Compared]:
     steps = steps_to(nodes)
-    is_noisy = any(node.rounds or node.kind in PRODUCTS or node.kind == "sum" for node in steps)
-    kernel = OneKernel(precision, nodes, steps) if is_noisy else None
-    noisy = edited(nodes, kernel.edit) if kernel else nodes
+    has_noise = any(node.rounds or node.kind in PRODUCTS or node.kind == "sum" for node in steps)
+    kernel = OneKernel(precision, nodes, steps) if has_noise else None
+    simulated = edited(nodes, kernel.edit) if kernel else nodes
+    may_cancel = kernel is not None and kernel.roundings > 1
     # A tensor core's bias is the one steady error that a healthy kernel has.
     longest = max((terms(node) for node in steps if node.kind in PRODUCTS), default=0)
     most_gain = (thresholds.GAIN_OF_PRODUCTS * longest + thresholds.SCREENED_GAIN) * precision.unit
-    values = dict(zip([*nodes, *noisy], play([*nodes, *noisy]), strict=True))
+    values = dict(zip([*nodes, *simulated], play([*nodes, *simulated]), strict=True))
 
-    def screened(node: Node, simulated: Node, out: Tensor) -> Screened:
-        departure = Departure.of(out, values[node], node.dtype, precision.unit)
-        if not kernel or simulated is node or not departure.dtype.is_floating_point:
-            return _in_working_format(departure)
-        noise = (as_matrices(values[simulated].to(out.device)) - departure.exact).abs_()
-        return _under_noise(departure, _deviations(departure, noise, may_cancel=kernel.roundings > 1), most_gain)
+    def of_one(node: Node, noisy: Node, out: Tensor) -> Compared:
+        is_float = last_format(out.dtype, node.dtype).is_floating_point  # integers have to be exact
+        is_noisy = is_float and noisy is not node
+        limits = Limits(matrices_shape(out), precision.unit * is_float, is_noisy, is_noisy and may_cancel, most_gain)
+        return Compared(out, values[node].to(out.device), values[noisy].to(out.device), node.dtype, limits)
 
-    return list(map(screened, nodes, noisy, outs))
-
-
-def _in_working_format(departure: Departure) -> Screened:
-    """For a reference that permits no narrow rounding, and has no product. Integers have to be exact."""
-    unit = departure.unit * departure.dtype.is_floating_point
-    deviation = least_deviations(departure.exact, unit).clamp_min_(torch.finfo(torch.float64).tiny)
-    _, squares, figures = _measured(departure, deviation)
-    *sizes, worst = torch.stack(figures).tolist()
-    if worst <= thresholds.SCREENED_IN_FP32**2:
-        return Screened(_errors(departure, *sizes))
-    return _doubted(departure, squares)
+    return list(map(of_one, nodes, simulated, outs))
 
 
-def _deviations(departure: Departure, noise: Tensor, may_cancel: bool) -> Tensor:
-    exact = departure.exact
-    least: Tensor | float = thresholds.LEAST_NOISE * departure.unit
-    if may_cancel:  # in a whole row, so none is taken to be far quieter, for its size, than rows usually are
-        logarithms = (norm(noise, -1) / norm(exact, -1)).log_().nan_to_num_(math.nan, math.nan, math.nan)
-        least = logarithms.nanmean().exp_().nan_to_num_(0).mul_(thresholds.SCREENED_ROWS).add_(least)
-    return pooled(noise.clamp_(min=exact.abs().mul_(least))).clamp_min_(torch.finfo(torch.float64).tiny)
+def _screened(output: Compared, fused: Tensor | None) -> Screened:
+    limits = output.limits
+    if fused is not None and limits.passes(figures := Figures(*fused.tolist())):
+        return Screened(limits.errors(figures))
+    departure, measured = output.measured()
+    figures = Figures(*measured.figures.tolist())
+    if limits.passes(figures):
+        return Screened(limits.errors(figures))
+    if math.isnan(figures.sum_of_errors) and (finite := _without_shared_infinities(output)):
+        return replace(_screened(finite, None), errors=departure.errors())
+    has_many_rows = limits.count / limits.shape[-1] >= thresholds.MANY_ROWS
+    return _doubted(departure, measured, limits.is_noisy and has_many_rows and limits.is_whole_quiet(figures))
 
 
-def _under_noise(departure: Departure, deviation: Tensor, most_gain: float) -> Screened:
-    exact, half_ulp, count = departure.exact, departure.half_ulp, departure.exact.numel()
-    error, squares, figures = _measured(departure, deviation)
-    lowest, highest = thresholds.SCREENED_ELEMENTS
-    limit = min(max(thresholds.SCREENED_GROWTH * math.log(count), lowest), highest)
-    slack = 2 * limit**2  # in a sum of squares, for its few largest
-
-    # Among many lines some are loud by luck, above all those whose errors come from only a few roundings.
-    louder = thresholds.LOUDER + thresholds.SCREENED_LINES * math.log(count / min(exact.shape[-2:]))
-    expected = share_in_excess((deviation / half_ulp).mul_(louder / 2))
-    rows = squares.sum(-1, keepdim=True) / expected.sum(-1, keepdim=True).mul_(louder**2).add_(slack)
-    columns = squares.sum(-2) / expected.sum(-2).mul_(louder**2).add_(slack)
-    figures += [rows.max(), columns.max(), squares.sum(), expected.sum()]
-    del expected
-
-    total = torch.hypot(deviation, half_ulp / math.sqrt(3))  # with the last rounding, which is uniform
-    pattern = exact / total
-    figures += [error.div_(total).flatten() @ pattern.flatten(), norm(pattern)]
-    *sizes, worst, worst_row, worst_column, found, usual, along, size = torch.stack(figures).tolist()
-
-    by_chance = max(thresholds.UNLIKE_THE_REST, thresholds.LEAST_EFFECT * math.sqrt(count) / 2, most_gain * size)
-    is_whole_quiet = found <= usual + slack and abs(along) <= by_chance * size
-    if is_whole_quiet and worst <= limit**2 and worst_row <= 1 and worst_column <= 1:
-        return Screened(_errors(departure, *sizes))
-    return _doubted(departure, squares, rows, is_whole_quiet and count / exact.shape[-1] >= thresholds.MANY_ROWS)
+def _without_shared_infinities(output: Compared) -> Compared | None:
+    """Masked scores and the LSE of an empty row are rightly infinite. None if the output has no such element."""
+    is_shared = output.exact.isinf() & (output.out.to(output.exact.dtype) == output.exact)
+    if not is_shared.any():
+        return None
+    out, exact, noisy = (each.where(~is_shared, 0) for each in output[:3])
+    return output._replace(out=out, exact=exact, noisy=noisy)
 
 
-def _measured(departure: Departure, deviation: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The error, the square of its excess in deviations, and the figures for `_errors` with the largest such square."""
-    error = departure.out - departure.exact
-    size = error.abs()
-    misrounded = (departure.out != departure.rounded).sum()
-    figures = [size.max(), size.sum(), norm(error), norm(departure.exact), misrounded]
-    squares = size.sub_(departure.half_ulp).clamp_min_(0).div_(deviation).square_()
-    return error, squares, [*figures, squares.max()]
-
-
-def _errors(departure: Departure, largest: float, total: float, size: float, exact: float, misrounded: float) -> Errors:
-    """As `Departure.errors`, for an output that is finite."""
-    return Errors(largest, total / departure.out.numel(), size / exact if exact else 0.0, int(misrounded), 0)
-
-
-def _doubted(departure: Departure, squares: Tensor, rows: Tensor | None = None, may_be_luck: bool = False) -> Screened:
-    times = squares.nan_to_num_(0).sqrt_().div_(thresholds.WORST_ELEMENT).masked_fill_(departure.special, math.inf)
+def _doubted(departure: Departure, measured: Measured, may_be_luck: bool) -> Screened:
+    times = measured.squares.nan_to_num_(0).sqrt_().div_(thresholds.WORST_ELEMENT)
+    times.masked_fill_(departure.special, math.inf)
     of_rows = times.amax(-1, keepdim=True)
-    of_rows = of_rows if rows is None else torch.fmax(of_rows, rows)
+    of_rows = of_rows if measured.rows is None else torch.fmax(of_rows, measured.rows)
     doubt = of_rows.float().expand_as(times).reshape(*departure.shape, -1).amax(-1)
     return Screened(departure.errors(), doubt, departure.shaped(times > 1), may_be_luck)
