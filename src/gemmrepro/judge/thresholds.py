@@ -197,8 +197,6 @@ SCREENED_LINES = 0.2
 SCREENED_PRODUCTS = 2.0
 # No element's noise is taken to be less than this share of what rows usually have, relative to their size.
 SCREENED_ROWS = 0.7
-# A fault that hides in the noise of some rows is loud in others, if there are this many.
-MANY_ROWS = 1024
 # In unit roundoffs of fp32: a gain that constants and approximate instructions can give.
 SCREENED_GAIN = 8.0
 

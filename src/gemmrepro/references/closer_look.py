@@ -47,10 +47,7 @@ class CloserLook:
         """Of the kernel's `out`, which stands for the reference's output of that key."""
         first, *others = sorted(windows_of(self._outputs[key]), key=screened.doubt_in, reverse=True)
         inquiry = self._inquiry(key, out, first)
-        if screened.may_be_luck and inquiry.is_quiet:
-            found = Conclusion("rounding", [reason("within-noise")])
-        else:
-            found = self._conclusion(key, inquiry)
+        found = self._conclusion(key, inquiry)
         for window in others:
             if found.verdict == "defect" or screened.doubt_in(window) <= 1:
                 break

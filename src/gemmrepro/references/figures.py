@@ -69,15 +69,20 @@ class Limits:
         return thresholds.LOUDER + thresholds.SCREENED_LINES * math.log(self.count / min(self.shape[1:]))
 
     def is_whole_quiet(self, figures: Figures) -> bool:
+        """And each of its columns."""
+        if not (math.isfinite(figures.sum_of_errors) and figures.worst_column <= 1):
+            return False
         pattern = math.sqrt(figures.squared_pattern)
         least_effect = thresholds.LEAST_EFFECT * math.sqrt(self.count) / 2
         by_chance = max(thresholds.UNLIKE_THE_REST, least_effect, self.most_gain * pattern)
         return figures.found <= figures.usual + self.slack and abs(figures.along) <= by_chance * pattern
 
+    def are_rows_quiet(self, figures: Figures) -> bool:
+        """And each of their elements."""
+        return figures.worst <= self.element**2 and figures.worst_row <= 1
+
     def passes(self, figures: Figures) -> bool:
-        are_lines_quiet = figures.worst_row <= 1 and figures.worst_column <= 1
-        is_quiet = figures.worst <= self.element**2 and are_lines_quiet and self.is_whole_quiet(figures)
-        return is_quiet and math.isfinite(figures.sum_of_errors)
+        return self.is_whole_quiet(figures) and self.are_rows_quiet(figures)
 
     def errors(self, figures: Figures) -> Errors:
         """As `Departure.errors`, for an output that passes."""

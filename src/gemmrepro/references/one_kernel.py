@@ -1,6 +1,8 @@
 """The screen's simulated kernel. Each of its rounding errors has the usual size, and only a random sign.
 
-So one run is enough to show how large the noise is, also where an element's error comes from a single rounding.
+So one run is enough to show how large the noise is, also where an element's error comes from a single rounding. Where
+it comes from two or three, those may cancel. Further runs have the same signs, but turn all those of some roundings
+over, as the rows of a Hadamard matrix do. In the mean square of such runs, no two roundings cancel.
 """
 
 import math
@@ -25,9 +27,9 @@ _SIGNS = 1 << 16  # so many are drawn, once
 class OneKernel(Simulation):
     """It leaves out the fp32 noise of all but products, which `LEAST_NOISE` stands in for."""
 
-    def __init__(self, precision: Precision, outputs: list[Node], steps: list[Node]) -> None:
+    def __init__(self, precision: Precision, outputs: list[Node], steps: list[Node], run: int = 0) -> None:
         super().__init__(precision, Luck(1, 0, torch.device("cpu")), last_roundings(outputs))
-        self._users = users_of(steps)
+        self._users, self._run = users_of(steps), run
         self.roundings = 0
         # Where a rounding to 16 bits follows, that is far louder than a product, whose noise is then not worth a pass.
         self._drowned: set[Node] = set()
@@ -40,11 +42,11 @@ class OneKernel(Simulation):
         # Flash kernels divide by the sum last, so their forward pass holds each row's largest weight exactly. A kernel
         # that does not is no worse for it, but on rows with one large weight it needs the full judgement.
         if old.kind in SOFTMAXES and len(self._users[old]) == 1:
-            return node.then(signed_weights, level, self._number())
-        return node.then(signed, level, self._number())
+            return node.then(signed_weights, *self._next(level))
+        return node.then(signed, *self._next(level))
 
     def _jittered(self, node: Node, own: float, common: float, key: Hashable) -> Node:
-        return node.then(signed, own, self._number())
+        return node.then(signed, *self._next(own))
 
     def _in_working_format(self, old: Node, node: Node) -> Node:
         is_drowned = old in self._drowned or (self._precision.inputs and node is not old)
@@ -53,9 +55,7 @@ class OneKernel(Simulation):
         level = thresholds.NOISE_OF_ARGUMENTS + thresholds.NOISE_OF_SUMS * math.sqrt(terms(old))
         # Noise in the last factor is quick to make, since that is the smaller in attention, and it has the keys.
         args, place = list(node.args), PRODUCTS[old.kind][0 if old.kind == "convolution_backward" else -1]
-        args[place] = args[place].then(
-            signed, thresholds.SCREENED_PRODUCTS * level * self._precision.unit, self._number()
-        )
+        args[place] = args[place].then(signed, *self._next(thresholds.SCREENED_PRODUCTS * level * self._precision.unit))
         return node.with_args(args)
 
     def _with_row_term(self, old: Node, node: Node, deviation: float) -> Node:
@@ -63,11 +63,13 @@ class OneKernel(Simulation):
         is_plain = old.args[0].kind == "mul" and old.args[1:] in ([[-1], True], [[len(old.shape) - 1], True])
         if not is_plain or len(old.shape) < 2 or [each.shape for each in factors] != [old.args[0].shape] * 2:
             return super()._with_row_term(old, node, deviation)
-        return node.then(with_row_error, *factors, deviation, self._number())
+        return node.then(with_row_error, *factors, *self._next(deviation))
 
-    def _number(self) -> int:
+    def _next(self, level: float) -> tuple[float, int]:
+        """The level of one more rounding, with its sign in this run, and its number."""
         self.roundings += 1
-        return self.roundings
+        is_turned = (self.roundings & self._run).bit_count() % 2
+        return -level if is_turned else level, self.roundings
 
 
 @cache

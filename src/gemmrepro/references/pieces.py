@@ -36,7 +36,9 @@ def schedule(steps: list[Node], outputs: Sequence[Node]) -> list[Node | Loop]:
     users = users_of(steps)
     waiting, whole = steps, set[Node]()
     while first := next((node for node in waiting if _is_large(node) and node not in whole), None):
-        loop = _cheapest(_loop_from(first, cut, waiting, users, outputs) for cut in cuts(first) if cut.result is not None)
+        loop = _cheapest(
+            _loop_from(first, cut, waiting, users, outputs) for cut in cuts(first) if cut.result is not None
+        )
         if loop is None or loop.most_held >= first.size:
             whole.add(first)
             continue
