@@ -1,6 +1,7 @@
 """The search against a reference, on CPU kernels with planted mistakes and on healthy ones."""
 
 import re
+from random import Random
 
 import pytest
 import torch
@@ -178,6 +179,17 @@ def test_a_fault_that_needs_a_size_an_option_and_two_kinds_of_data_at_once_is_fo
 
 
 @pytest.mark.slow
+def test_a_few_thorough_draws_cover_pairs_of_tilings():
+    shapes = {"q": "b h l d", "k": "b h s d", "v": "b h s d"}
+    hunted = HuntedReference(F.scaled_dot_product_attention, {"shapes": shapes, "sizes": {"d": range(8, 257, 8)}})
+    random = Random(0)
+    points = [hunted.draw_thoroughly(random) for _ in range(40)]
+    for axis in "ls":
+        assert {1, 31, 0} <= {point[axis] % 32 for point in points if point[axis] > 64}
+        assert any(point[axis] % 128 == 64 for point in points)
+    assert any(min(point[axis] for axis in "lsd") > 64 for point in points)
+
+
 def test_the_upstream_gradient_s_layout_is_searched():
     def backward(gradient):
         return 2 * (gradient if any(gradient.stride()) else gradient.as_strided(gradient.shape, (0, 1)))

@@ -1,6 +1,9 @@
 """`gemmrepro hunt`."""
 
 import math
+import signal
+from collections.abc import Generator
+from contextlib import closing, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -109,10 +112,25 @@ def hunt(
     folder.mkdir(parents=True, exist_ok=True)  # so that a bad folder shows now, and not after the search
     require_ours(folder / "hunt.json", Hunt.is_stored_in)
     budget = Budget(seconds or (math.inf if calls else _USUAL_SECONDS), workers or usual_workers(), timeout, calls)
-    found = hunts.hunt(chosen, hunts.HuntSite(project, probe(), toolkit), budget, seed, folder)
+    stages = hunts.hunting(chosen, hunts.HuntSite(project, probe(), toolkit), budget, seed)
+    found = hunts.with_cases(_until_interrupted(stages, folder / "hunt.json"), chosen, folder)
     found.write(folder / "hunt.json")
     print(hunt_summary(found, folder))
     raise typer.Exit(_status(found))
+
+
+def _until_interrupted(stages: Generator[Hunt, None, None], path: Path) -> Hunt:
+    """Ctrl-C and SIGTERM only end the hunt early. After any other end, the file has the faults that were found."""
+    found = next(stages)
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with closing(stages), suppress(KeyboardInterrupt):
+            for found in stages:
+                if found.faults:
+                    found.write(path)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    return found
 
 
 def _sizes(option: str, text: str) -> range:

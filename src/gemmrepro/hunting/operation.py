@@ -51,6 +51,10 @@ class HuntedOperation(ABC):
     def draw(self, random: Random) -> SearchPoint:
         """One with exact inputs, aimed at the places where kernels go wrong."""
 
+    def draw_thoroughly(self, random: Random) -> SearchPoint:
+        """The same, for a search that has time for few shapes."""
+        return self.draw(random)
+
     @abstractmethod
     def draw_ordinary(self, random: Random, turn: int, is_small: bool) -> SearchPoint:
         """One with ordinary data. `turn` counts those, and `is_small` asks for one that is quick to judge."""

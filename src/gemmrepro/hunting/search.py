@@ -41,15 +41,21 @@ _TRIES_OF_ONE_CALL = 30
 
 
 def search(
-    run: Runner, hunted: HuntedOperation, settings: SearchSettings, seed: int = 0, only: SearchPoint | None = None
+    run: Runner,
+    hunted: HuntedOperation,
+    settings: SearchSettings,
+    seed: int = 0,
+    only: SearchPoint | None = None,
+    keep: Callable[[Found], None] | None = None,
 ) -> Found:
-    searching = _Searching(Trials(run, hunted, settings), Random(seed))
+    """`keep` is given what has been found so far, after each new fault and now and then, in case this never returns."""
+    searching = _Searching(Trials(run, hunted, settings), Random(seed), keep)
     return searching.whole_space() if only is None else searching.one_call(only)
 
 
 class _Searching:
-    def __init__(self, trials: Trials, random: Random) -> None:
-        self._trials, self._hunted, self._random = trials, trials.hunted, random
+    def __init__(self, trials: Trials, random: Random, keep: Callable[[Found], None] | None) -> None:
+        self._trials, self._hunted, self._random, self._keep = trials, trials.hunted, random, keep
         self._suspects = Suspects(trials)
         self._follower = Follower(trials.hunted, random, self._attempt_if_cheap)
         self._reach = coverage.Reach(trials, random, self._attempt)
@@ -111,6 +117,7 @@ class _Searching:
                 continue
             if self._unexplained or trials.tried > _REFIT_GROWTH * fitted_at:
                 self._suspects.refit()
+                self._keep_what_is_found()
                 fitted_at = trials.tried
             if trials.seconds > (1 - _FINISHING_SHARE) * trials.settings.seconds:
                 self._is_finishing = True
@@ -132,12 +139,13 @@ class _Searching:
             self._attempt_drawn(lambda: hunted.draw_ordinary(random, ordinary_turn, is_small))
         elif turn in _SAME_SHAPE and self._last_drawn:
             self._attempt(self._last_drawn.with_next_data())
-        elif turn in _FOLLOWING and self._follower.has_seen_a_change:
+        elif turn in _FOLLOWING and self._follower.has_seen_a_change and not trials.has_slow_planner:
             self._follower.follow()
         elif turn in _NEAR_A_FAULT and cheap_suspects:
             self._investigator.experiment_once(random.choice(cheap_suspects), _COMPILING_SHARE)
         else:
-            self._last_drawn = self._attempt_drawn(lambda: hunted.draw(random))
+            draw = hunted.draw_thoroughly if trials.has_slow_planner else hunted.draw
+            self._last_drawn = self._attempt_drawn(lambda: draw(random))
 
     def _revisit(self, tried: TriedCall, seconds: float) -> None:
         """A shape that took long to prepare for is made the most of."""
@@ -168,7 +176,13 @@ class _Searching:
             is_too_late = self._trials.is_over and bool(self._suspects.all)
             if failure.wrong and not is_too_late and not self._suspects.explain(failure):
                 self._investigator.look_into(failure)
+                self._keep_what_is_found()
             failure.result = None
+
+    def _keep_what_is_found(self) -> None:
+        if self._keep:
+            faults = faults_of(self._trials, self._suspects, is_one_call=False)
+            self._keep(found_in(self._trials, faults, ["the search was cut short."]))
 
     def _look_into_undecided(self) -> None:
         """Only while the kernel can still pass."""

@@ -23,6 +23,7 @@ FATAL: tuple[Kind, ...] = ("crash", "hang")  # each costs a process
 
 _SECONDS_BETWEEN_LINES = 5
 _HARMLESS_SHARE = 0.3  # of the time, for slow first calls
+_SLOW_SHAPE = 0.3  # seconds that the kernel takes for each shape. Small calls take a hundredth, and cuDNN's plans one
 # The judge takes as long as a hundred calls. This is its share of the time, or where that has no limit, of the calls.
 _JUDGING_SHARE = 0.15
 _CALLS_FOR_EACH_JUDGED = 100
@@ -74,6 +75,7 @@ class Trials:
         self.history = CallHistory(self.space.sizes, shapes, hunted.stride_choices)
         self._run = run
         self._outcomes: set[int] = set()  # as hashes
+        self._shapes: set[tuple[int, ...]] = set()  # that were tried
         self._judged_outputs = 0
         self._judging_seconds = 0.0
         self._started = time.monotonic()
@@ -101,6 +103,12 @@ class Trials:
     def has_slow_compiler(self) -> bool:
         """See variants.py."""
         return self.settings.compiles and self.is_timed and not self.can_compile(_HARMLESS_SHARE)
+
+    @property
+    def has_slow_planner(self) -> bool:
+        """Whether each shape takes long though nothing is compiled, as where a library builds a plan for it."""
+        is_slow = self.running_seconds > _SLOW_SHAPE * len(self._shapes)
+        return not self.settings.compiles and self.is_timed and is_slow
 
     def can_compile(self, share: float) -> bool:
         """Whether compiling has had less than this share of the time."""
@@ -183,6 +191,7 @@ class Trials:
         seconds = time.monotonic() - started if time_counts else 0
         self.variants.note(point, seconds)
         self.running_seconds += seconds
+        self._shapes.add(self.hunted.shape(point))
         self.tried += 1
         self.outputs += result.output is not None
         self._show_progress()

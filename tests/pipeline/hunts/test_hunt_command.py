@@ -1,4 +1,9 @@
 import json
+import os
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -44,6 +49,27 @@ def test_a_hang_costs_its_call():
     _, hunt = hunted(case("hangs"), "--m", "1..2", "--n", 1, "--k", 1, "--calls", 12, "--timeout", 1)
     assert [(fault.kind, fault.shape) for fault in hunt.faults] == [("hang", (2, 1, 1))]
     assert load_case(Path("found", hunt.faults[0].case)).symptom.crash
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("whom", "how", "status"),
+    [("hunt", signal.SIGINT, 1), ("hunt", signal.SIGTERM, 1), ("hunt", signal.SIGKILL, -9), ("search", 9, 4)],
+)
+def test_a_hunt_that_is_ended_keeps_its_faults(whom, how, status):
+    command = [sys.executable, "-m", "gemmrepro", "hunt", case("loses_the_tail"), *SMALL, "-o", "found"]
+    stored, deadline = Path("found/hunt.json"), time.monotonic() + 60
+    with subprocess.Popen([*command, "--workers", "1", "--seconds", "100"]) as hunt:
+        while not stored.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        children = Path(f"/proc/{hunt.pid}/task/{hunt.pid}/children").read_text().split()
+        (search,) = [int(each) for each in children if "spawn_main" in Path(f"/proc/{each}/cmdline").read_text()]
+        os.kill(hunt.pid if whom == "hunt" else search, how)
+        assert hunt.wait(20) == status
+    (searched,) = Hunt.read(stored).searches
+    (fault,) = searched.faults
+    assert (fault.name, fault.shape, searched.gaps) == ("loses_the_tail-1", (1, 1, 65), ["the search was cut short."])
+    assert Path("found", fault.case).is_file() == (status > 0)
 
 
 def test_a_healthy_kernel_passes_with_a_seed_for_each_worker():

@@ -141,8 +141,8 @@ def test_a_reference_that_ends_its_searching_process_costs_no_other_search():
     targets = [target("before", CODE), target("dies", CODE + in_a_search), target("after", CODE)]
     site = HuntSite(Project.load(), None, HOST)
     before, dies, after = hunt(targets, site, Budget(float("inf"), 1, 60, 20), 0, Path()).searches
-    assert Path(before.faults[0].case).exists()
-    assert (dies.status, after.status) == ("broken", "not-run") and "signal 6" in dies.reason
+    assert Path(before.faults[0].case).exists() and Path(after.faults[0].case).exists()
+    assert (dies.status, after.status) == ("broken", "searched") and "signal 6" in dies.reason
 
 
 @pytest.mark.slow

@@ -4,11 +4,12 @@ A real fault may need an odd number of tiles, a mask, and offsets in two inputs,
 each on its own seldom meet. So several calls are drawn, and the one is taken whose combinations have come up least.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import combinations, product
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmrepro.hunting.drawing import MOST_WORK, draw_size, draw_step, lightened
 from gemmrepro.hunting.layouts import GAPS
@@ -17,15 +18,30 @@ from gemmrepro.hunting.reference.arguments import Arguments
 from gemmrepro.hunting.space import SearchPoint
 from gemmrepro.references.inputs import ORDINARY, DataKind
 
-_RIVALS = 5
+
+class Care(NamedTuple):
+    """How much goes into one draw. The tables give upper ends, and how often each is drawn."""
+
+    rivals: int
+    together: int  # the traits in a combination
+    inner_ends: dict[int, float]  # of the sizes that are neither the long one nor lead
+    work: dict[int, float]
+
+
+QUICK = Care(5, 2, {8: 2, 80: 5, 300: 2}, {MOST_WORK // 4: 6, MOST_WORK: 3, 4 * MOST_WORK: 0.5})
+# Where a library plans for a second for each new shape, a search has time for about a hundred. Beside that, choosing
+# and judging cost little. So more calls compete, and they are large enough to have several tiles along several axes.
+THOROUGH = Care(24, 3, {80: 2, 300: 5}, {MOST_WORK: 5, 4 * MOST_WORK: 4})
+
+_LARGEST_WORK = 4 * MOST_WORK
+_RIVAL_DATA = 5
 
 # The upper ends of sizes, and how often each is drawn. One axis is long in each call, and those that lead are short.
 _LONG_ENDS = {80: 3, 300: 5, 1100: 3, 8400: 1}
-_INNER_ENDS = {8: 2, 80: 5, 300: 2}
 _LEADING_ENDS = {4: 6, 12: 2, 40: 0.5}
-_WORK = {MOST_WORK // 4: 6, MOST_WORK: 3, 4 * MOST_WORK: 0.5}
 _OWN_STEP_SHARE = 0.3  # of sizes, which do not follow the call's step
 _ONE_SHARE = 0.05
+_FEW_LEADING_SHARE = 0.6  # of the calls that are too much work, which give up heads and batches before they do tiles
 _EQUAL_SHARE = 0.4  # of the pairs of axes that have the same place in two tensors, as queries and keys have
 
 _PLAIN_SHARE = 0.55  # of calls, in which all tensors lie as plainly as they can
@@ -63,12 +79,12 @@ class Draws:
             for name, kinds in arguments.kinds.items()
         }
 
-    def draw(self, random: Random) -> SearchPoint:
+    def draw(self, random: Random, care: Care = QUICK) -> SearchPoint:
         """With ordinary data, since the first failure should be a plain one."""
         is_plain = random.random() < _PLAIN_SHARE
-        most_work = _weighted(random, _WORK)
-        rivals = [self._any_call(random, is_plain, most_work) for _ in range(_RIVALS)]
-        return rivals[self._rarest([list(combinations(self._traits(point), 2)) for point in rivals])]
+        most_work = _weighted(random, care.work)
+        rivals = [self._any_call(random, is_plain, most_work, care.inner_ends) for _ in range(care.rivals)]
+        return rivals[self._rarest([list(combinations(self._traits(point), care.together)) for point in rivals])]
 
     def revisits(self, random: Random, point: SearchPoint, has_time: Callable[[], bool]) -> Iterator[SearchPoint]:
         """The same shape with many kinds of data, which costs no new plan or variant, and then with other strides."""
@@ -77,7 +93,7 @@ class Draws:
         for visit in range(_MOST_REVISITS if self._kinds else 0):
             if visit >= fewest and not has_time():
                 break
-            rivals = [self._any_data(random) for _ in range(_RIVALS)]
+            rivals = [self._any_data(random) for _ in range(_RIVAL_DATA)]
             chosen = rivals[self._rarest([list(product([_data_trait(each)], pairs)) for each in rivals])]
             data = {f"data_{name}": chosen[name].name if name in chosen else ORDINARY for name in self._kinds}
             yield point.having(**data, **self._surroundings(random))
@@ -94,7 +110,10 @@ class Draws:
     def _traits(self, point: SearchPoint) -> list[Hashable]:
         space = self._space
         traits: list[Hashable] = [
-            (axis, _size_class(point[axis])) for axis in space.sizes if len(space.sizes[axis]) > 1
+            (axis, trait)
+            for axis in space.sizes
+            if len(space.sizes[axis]) > 1
+            for trait in ([min(point[axis], 2)] if axis in self._leading else _tiling(point[axis]))
         ]
         traits += [
             (one, other, (point[one] > point[other]) - (point[one] < point[other])) for one, other in self._twins
@@ -103,7 +122,7 @@ class Draws:
         moved = [name for name in self._memory if point[name] != space.plainest[name]]
         return traits + [(name, point[name] if name.startswith("layout") else point[name] % 8 == 0) for name in moved]
 
-    def _any_call(self, random: Random, is_plain: bool, most_work: int) -> SearchPoint:
+    def _any_call(self, random: Random, is_plain: bool, most_work: int, inner_ends: dict[int, float]) -> SearchPoint:
         space, step = self._space, draw_step(random)
         axes = list(space.sizes)
         room = [min(len(space.sizes[axis]) - 0.99, 8) * (0.15 if axis in self._leading else 1) for axis in axes]
@@ -111,7 +130,7 @@ class Draws:
         sizes = {}
         for axis in axes:
             is_short = axis in self._leading and axis != long_axis
-            ends = _LONG_ENDS if axis == long_axis else _LEADING_ENDS if is_short else _INNER_ENDS
+            ends = _LONG_ENDS if axis == long_axis else _LEADING_ENDS if is_short else inner_ends
             own_step = 1 if is_short else draw_step(random) if random.random() < _OWN_STEP_SHARE else step
             size = draw_size(space, random, axis, _weighted(random, ends), own_step)
             if is_short and isinstance(space.sizes[axis], range):  # heads and batches are counted, and not tiled
@@ -120,11 +139,14 @@ class Draws:
         choices = {name: random.choice(space.choices[name]) for name in self._settings}
         choices |= self._surroundings(random) | ({} if is_plain else self._any_memory(random))
         point = space.smallest_point.having(**sizes, **choices)
+        if self._hunted.work(point) > most_work and random.random() < _FEW_LEADING_SHARE:
+            counted = [axis for axis in axes if axis in self._leading and axis != long_axis]
+            point = point.having(**{axis: space.nearest(axis, min(point[axis], 2)) for axis in counted})
         for pair in self._twins:
             if random.random() < _EQUAL_SHARE:
                 source, copy = pair if pair[1] != long_axis else pair[::-1]
                 equal = space.resized(point, copy, point[source])
-                point = equal if self._hunted.work(self._least_but(equal, pair)) <= max(_WORK) else point
+                point = equal if self._hunted.work(self._least_but(equal, pair)) <= _LARGEST_WORK else point
                 kept = pair if point is equal else (long_axis,)
                 point = lightened(self._hunted, random, point, kept, most_work=most_work)
         return lightened(self._hunted, random, point, self._kept(point, long_axis), most_work=most_work)
@@ -135,7 +157,7 @@ class Draws:
     def _kept(self, point: SearchPoint, long_axis: str) -> tuple[str, ...]:
         """The axes that lightening leaves: the long one with its equals, unless they alone are too much."""
         kept = tuple(axis for axis in self._space.sizes if point[axis] == point[long_axis])
-        return kept if self._hunted.work(self._least_but(point, kept)) <= max(_WORK) else ()
+        return kept if self._hunted.work(self._least_but(point, kept)) <= _LARGEST_WORK else ()
 
     def _surroundings(self, random: Random) -> dict[str, Any]:
         nan_around = {"nan_around": random.random() < _NAN_SHARE} if "nan_around" in self._space.choices else {}
@@ -174,8 +196,10 @@ def _data_trait(chosen: Mapping[str, DataKind]) -> Hashable:
     return frozenset((name, kind.family) for name, kind in chosen.items()), len(signs)
 
 
-def _size_class(size: int) -> Hashable:
-    """The largest tile that it fills, and whether it is more than one large tile."""
-    if size < 8:
-        return min(size, 2)
-    return next(tile for tile in (128, 64, 16, 8, 1) if size % tile == 0), size > 128
+def _tiling(size: int) -> tuple[Hashable, Hashable]:
+    """How an axis ends in its last tile, and about how many tiles it has."""
+    if size % 32 in (1, 31):
+        end = ("one past" if size % 32 == 1 else "one short", 32)
+    else:
+        end = ("fills", next(tile for tile in (128, 64, 32, 8, 1) if size % tile == 0))
+    return end, bisect_left((1, 64, 128, 256, 1024), size)

@@ -24,7 +24,7 @@ from gemmrepro.hunting.oracle import Allow, Assessment, assessment_of
 from gemmrepro.hunting.quantities import Quantity, fact_quantity, fact_values
 from gemmrepro.hunting.reference import meaning
 from gemmrepro.hunting.reference.arguments import Arguments, NamedAxes
-from gemmrepro.hunting.reference.draws import Draws
+from gemmrepro.hunting.reference.draws import THOROUGH, Draws
 from gemmrepro.hunting.reference.keywords import UPSTREAM, read_space, read_writable
 from gemmrepro.hunting.reference.quantities import Quantities
 from gemmrepro.hunting.reference.runs import ReferenceRuns, upstream_of
@@ -88,6 +88,9 @@ class HuntedReference(HuntedOperation):
 
     def draw(self, random: Random) -> SearchPoint:
         return self._draws.draw(random)
+
+    def draw_thoroughly(self, random: Random) -> SearchPoint:
+        return self._draws.draw(random, THOROUGH)
 
     def draw_ordinary(self, random: Random, turn: int, is_small: bool) -> SearchPoint:
         return self.draw(random)

@@ -4,8 +4,8 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.space import SearchPoint
-from gemmrepro.pipeline.hunts.side_by_side import Budget, Task, run_tasks
+from gemmrepro.pipeline.hunts.side_by_side import Budget, Task, results_so_far
 from gemmrepro.pipeline.hunts.target import Target
 from gemmrepro.pipeline.results.hunts import Hunt, Searched, StoredFault
 from gemmrepro.pipeline.runner.launch import Launch, Unavailable
@@ -37,21 +37,34 @@ class HuntSite:
 
 
 def hunt(targets: Sequence[Target], site: HuntSite, budget: Budget, seed: int, folder: Path) -> Hunt:
-    """Where there are fewer targets than workers, each is searched with several seeds. The cases go into `folder`."""
+    """The cases go into `folder`."""
+    *_, found = hunting(targets, site, budget, seed)
+    return with_cases(found, targets, folder)
+
+
+def hunting(targets: Sequence[Target], site: HuntSite, budget: Budget, seed: int) -> Generator[Hunt, None, None]:
+    """The hunt as it stands after each change, without cases. Closing this ends it.
+
+    Where there are fewer targets than workers, each is searched with several seeds.
+    """
     launches, started = site.launches(targets), time.monotonic()
     ready = {target.name: launch for target in targets if isinstance(launch := launches[target.name], Launch)}
     copies = max(1, budget.workers // max(1, len(ready)))
     seeds = range(seed * copies, (seed + 1) * copies)
     tasks = [Task(target, ready[target.name], each) for target in targets if target.name in ready for each in seeds]
-    done, searches = run_tasks(tasks, budget), []
-    for target in targets:
-        if isinstance(launch := launches[target.name], Unavailable):
-            searches.append(Searched(name=target.name, status="not-run", reason=launch.reason))
-            continue
-        merged = _merged([each for each in done if each.name == target.name])
-        faults = [_with_case(target, fault, number, folder) for number, fault in enumerate(merged.faults, 1)]
-        searches.append(merged.model_copy(update={"faults": faults}))
-    return _record(site, budget, seed, started, searches)
+    unready = [_not_run(name, launch) for name, launch in launches.items() if isinstance(launch, Unavailable)]
+    with closing(results_so_far(tasks, budget)) as rounds:
+        for results in rounds:
+            searches = [_merged([each for each in results + unready if each.name == name]) for name in launches]
+            yield _record(site, budget, seed, started, searches)
+
+
+def with_cases(found: Hunt, targets: Sequence[Target], folder: Path) -> Hunt:
+    searches = []
+    for target, searched in zip(targets, found.searches, strict=True):
+        faults = [_with_case(target, fault, folder) for fault in searched.faults]
+        searches.append(searched.model_copy(update={"faults": faults}))
+    return found.model_copy(update={"searches": searches})
 
 
 def repeat(targets: Sequence[Target], hunts: Sequence[Hunt], site: HuntSite, workers: int) -> Hunt:
@@ -72,17 +85,22 @@ def repeat(targets: Sequence[Target], hunts: Sequence[Hunt], site: HuntSite, wor
         if isinstance(launch := launches[target.name], Launch):
             tasks[fault] = Task(target, launch, seed=0, only=target.hunted.space.smallest_point.having(**call))
         else:
-            outcomes[fault] = Searched(name=target.name, status="not-run", reason=launch.reason)
+            outcomes[fault] = _not_run(target.name, launch)
     budget = Budget(math.inf, workers, site.project.config.timeout)
-    outcomes |= dict(zip(tasks, run_tasks(list(tasks.values()), budget), strict=True))
+    *_, results = results_so_far(list(tasks.values()), budget)
+    outcomes |= dict(zip(tasks, results, strict=True))
     repeats = [outcomes[fault].model_copy(update={"repeats": fault}) for fault in wanted]
     return _record(site, budget, 0, started, repeats)
+
+
+def _not_run(name: str, launch: Unavailable) -> Searched:
+    return Searched(name=name, status="not-run", reason=launch.reason)
 
 
 def _merged(copies: list[Searched]) -> Searched:
     """Searches of one target with different seeds. Of each symptom, the faults are those of the one that found most."""
     broken = [each for each in copies if each.status == "broken"]
-    searched = [each for each in copies if each.status == "searched"]
+    searched = [each for each in copies if each.largest]  # one that broke may have got some way
     if not searched:
         return (broken or copies)[0]
     by_symptom: dict[tuple[str, str], list[StoredFault]] = {}
@@ -90,7 +108,8 @@ def _merged(copies: list[Searched]) -> Searched:
         for key in dict.fromkeys((fault.kind, fault.symptom) for fault in copy.faults):
             alike = [fault for fault in copy.faults if (fault.kind, fault.symptom) == key]
             by_symptom[key] = max(by_symptom.get(key, []), alike, key=len)
-    merged: dict[str, Any] = {"faults": [fault for alike in by_symptom.values() for fault in alike]}
+    faults = enumerate((fault for alike in by_symptom.values() for fault in alike), 1)
+    merged: dict[str, Any] = {"faults": [each.model_copy(update={"name": f"{each.name}-{n}"}) for n, each in faults]}
     merged |= {name: sum(getattr(each, name) for each in copies) for name in ("calls", "refused", "undecided")}
     merged["refusals"] = dict(sum((Counter(each.refusals) for each in copies), Counter[str]()).most_common())
     merged["gaps"] = max((each.gaps for each in copies), key=len)
@@ -99,13 +118,13 @@ def _merged(copies: list[Searched]) -> Searched:
     return (broken or searched)[0].model_copy(update=merged)
 
 
-def _with_case(target: Target, fault: StoredFault, number: int, folder: Path) -> StoredFault:
-    name, case = f"{target.name}-{number}", ""
+def _with_case(target: Target, fault: StoredFault, folder: Path) -> StoredFault:
+    case = ""
     with suppress(InputError):  # the call is past a case's limits
-        wanted, call = folder / "cases" / f"{name}.yaml", SearchPoint.of(fault.call)
+        wanted, call = folder / "cases" / f"{fault.name}.yaml", SearchPoint.of(fault.call)
         path = target.save_case(wanted, call, fault.kind, needs_repeats=fault.needs_repeats)
         case = os.path.relpath(path, folder)
-    return fault.model_copy(update={"name": name, "case": case})
+    return fault.model_copy(update={"case": case})
 
 
 def _record(site: HuntSite, budget: Budget, seed: int, started: float, searches: list[Searched]) -> Hunt:

@@ -12,7 +12,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -39,6 +39,8 @@ from gemmrepro.pipeline.runner.worker_pool import WorkerPool
 
 _SECONDS_BETWEEN_COUNTS = 1
 _SECONDS_BETWEEN_LINES = 5
+_SECONDS_OVER = 10  # that the last output may take to judge, once its call has had the whole timeout
+_SECONDS_TO_END = 6  # in which a process stops its workers
 _STORED_REFUSALS = 5
 _MOST_USUAL_WORKERS = 8  # they take turns on one GPU, and each has a context of up to a gigabyte there
 
@@ -63,38 +65,113 @@ def usual_workers() -> int:
     return min(cores(), _MOST_USUAL_WORKERS)
 
 
-def run_tasks(tasks: Sequence[Task], budget: Budget) -> list[Searched]:
-    """In the tasks' order. Neighbours go to the same process, since they tend to need the same worker."""
-    shares = _shares(tasks, budget.workers)
-    context = multiprocessing.get_context("spawn")  # a fork would hold the others' pipes open after a kill
-    processes = []
-    results: dict[Any, list[Searched]] = {}  # by the pipe of each process
+@dataclass(frozen=True)
+class _SoFar:
+    """What a search that is under way has found."""
+
+    searched: Searched
+
+
+@dataclass(frozen=True)
+class _Broken:
+    """A search has ended by a fault in gemmrepro. What it had found still stands."""
+
+    reason: str
+
+
+class _Share:
+    """Some tasks, the process that works through them, and what it has sent."""
+
+    def __init__(self, tasks: Sequence[Task], budget: Budget) -> None:
+        self._tasks, self._budget = tasks, budget
+        self._deadline = time.monotonic() + budget.seconds
+        self.done: list[Searched] = []
+        self._so_far: Searched | None = None
+        self._start()
+
+    @property
+    def is_done(self) -> bool:
+        return len(self.done) == len(self._tasks)
+
+    @property
+    def results(self) -> list[Searched]:
+        """One for each task, as if the hunt ended now."""
+        begun = [*self.done, *([self._so_far] if self._so_far else [])]
+        unbegun = [task.target.name for task in self._tasks[len(begun) :]]
+        return begun + [
+            Searched(name=name, status="not-run", reason="the hunt ended before its first call") for name in unbegun
+        ]
+
+    def receive(self, statuses: Counter[str]) -> None:
+        """The process sends the statuses of its latest calls, what a search found, or the error that stopped it."""
+        try:
+            message = self.pipe.recv()
+        except (EOFError, OSError):
+            message = self._after_a_death()
+        if isinstance(message, Exception):
+            raise message
+        if isinstance(message, _Broken):
+            message = self.results[len(self.done)].model_copy(update={"status": "broken", "reason": message.reason})
+        if isinstance(message, _SoFar):
+            self._so_far = message.searched
+        elif isinstance(message, Searched):
+            self.done.append(message)
+            self._so_far = None
+        else:
+            statuses += message
+        if self.pipe.closed and not self.is_done:
+            self._start()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")  # a fork would hold the others' pipes open after a kill
+        self.pipe, theirs = context.Pipe(duplex=False)
+        arguments = (self._tasks[len(self.done) :], self._budget, self._deadline, theirs)
+        self.process = context.Process(target=_run_share, args=arguments, daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def _after_a_death(self) -> _Broken:
+        """As when a reference crashes, or memory runs out. That costs the rest of one search, and no fault."""
+        self.pipe.close()
+        self.process.join()
+        code = self.process.exitcode or 0
+        how = f"signal {-code}" if code < 0 else f"status {code}"
+        return _Broken(f"its searching process ended with {how}; if memory ran out, give fewer workers")
+
+
+def results_so_far(tasks: Sequence[Task], budget: Budget) -> Generator[list[Searched], None, None]:
+    """Gives one result for each task, at once and then whenever they change. Closing it ends the searches.
+
+    Neighbours go to the same process, since they tend to need the same worker.
+    """
+    shares: list[_Share] = []
     try:
-        for share in shares:
-            ours, theirs = context.Pipe(duplex=False)
-            processes.append(context.Process(target=_run_share, args=(share, budget, theirs), daemon=True))
-            processes[-1].start()
-            theirs.close()
-            results[ours] = []
-        _collect(results, len(tasks))
+        shares.extend(_Share(each, budget) for each in _shares(tasks, budget.workers))
+        started = shown = time.monotonic()
+        statuses, results = Counter[str](), _results(shares)
+        yield results
+        while running := {share.pipe: share for share in shares if not share.is_done}:
+            ready: list[Any] = wait(list(running), _SECONDS_BETWEEN_COUNTS)
+            for pipe in ready:
+                running[pipe].receive(statuses)
+            if (latest := _results(shares)) != results:
+                yield (results := latest)
+            now = time.monotonic()
+            if now - started > budget.seconds + budget.timeout + _SECONDS_OVER:
+                return
+            if now - shown >= _SECONDS_BETWEEN_LINES:
+                shown = now
+                _show_progress(shares, statuses, now - started)
     finally:
-        for process in processes:
-            process.terminate()
-            process.join()
-    ended = zip(shares, results.values(), processes, strict=True)
-    return [each for share, done, process in ended for each in (*done, *_lost(share[len(done) :], process.exitcode))]
+        for share in shares:
+            share.process.terminate()
+        for share in shares:
+            share.process.join(_SECONDS_TO_END)
+            share.process.kill()  # inside a long operator, it runs no handler
 
 
-def _lost(tasks: Sequence[Task], exit_code: int | None) -> list[Searched]:
-    """Of a process that died, as when a reference crashes. That must not cost the faults of the other searches."""
-    how = f"signal {-exit_code}" if exit_code and exit_code < 0 else f"status {exit_code}"
-    died = f"its searching process ended with {how}; if memory ran out, give fewer workers"
-    return [
-        Searched(name=task.target.name, status="not-run", reason="an earlier search ended its process")
-        if place
-        else Searched(name=task.target.name, status="broken", reason=died)
-        for place, task in enumerate(tasks)
-    ]
+def _results(shares: Sequence[_Share]) -> list[Searched]:
+    return [each for share in shares for each in share.results]
 
 
 def _shares(tasks: Sequence[Task], workers: int) -> list[Sequence[Task]]:
@@ -108,35 +185,16 @@ def _shares(tasks: Sequence[Task], workers: int) -> list[Sequence[Task]]:
     return shares
 
 
-def _collect(results: dict[Any, list[Searched]], total: int) -> None:
-    """Each process sends the statuses of its latest calls, what each search found, or the error that stopped it."""
-    started = shown = time.monotonic()
-    running, statuses = list(results), Counter[str]()
-    while running:
-        ready: list[Any] = wait(running, _SECONDS_BETWEEN_LINES)
-        for pipe in ready:
-            try:
-                message = pipe.recv()
-            except EOFError:
-                running.remove(pipe)
-                continue
-            if isinstance(message, Exception):
-                raise message
-            if isinstance(message, Searched):
-                results[pipe].append(message)
-            else:
-                statuses += message
-        if running and (now := time.monotonic()) - shown >= _SECONDS_BETWEEN_LINES:
-            shown = now
-            done = [each for share in results.values() for each in share]
-            calls = f"{statuses.total():,} calls in {now - started:.0f} s, {statuses['refused']:,} refused"
-            ended = f"{len(done)} of {total} searches done, and {sum(len(each.faults) for each in done)} faults in them"
-            print(f"hunt: {calls}; {ended}", file=sys.stderr, flush=True)
+def _show_progress(shares: Sequence[_Share], statuses: Counter[str], seconds: float) -> None:
+    results = _results(shares)
+    calls = f"{statuses.total():,} calls in {seconds:.0f} s, {statuses['refused']:,} refused"
+    ended = f"{sum(len(share.done) for share in shares)} of {len(results)} searches done"
+    faults = sum(len(each.faults) for each in results)
+    print(f"hunt: {calls}; {ended}; faults so far: {faults}", file=sys.stderr, flush=True)
 
 
-def _run_share(tasks: Sequence[Task], budget: Budget, pipe: Connection) -> None:
+def _run_share(tasks: Sequence[Task], budget: Budget, deadline: float, pipe: Connection) -> None:
     """Each task gets a part of the time that is left, in proportion to its effort."""
-    deadline = time.monotonic() + budget.seconds
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes it, and ends this process
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     faulthandler.enable()  # so that a crash says where it was
@@ -164,7 +222,7 @@ def _run_share(tasks: Sequence[Task], budget: Budget, pipe: Connection) -> None:
                 return
             except Exception as error:  # this must not cost the faults of the other searches
                 traceback.print_exc()
-                pipe.send(Searched(name=task.target.name, status="broken", reason=f"{type(error).__name__}: {error}"))
+                pipe.send(_Broken(f"{type(error).__name__}: {error}"))
 
 
 def _start_worker(target: Target, pool: WorkerPool) -> None:
@@ -190,9 +248,12 @@ def _searched(task: Task, pool: WorkerPool, budget: Budget, pipe: Connection) ->
             sent = time.monotonic()
         return result
 
+    def keep(found: Found) -> None:
+        pipe.send(_SoFar(_stored(target, found, pool.versions(target.name))))
+
     compiles = target.program.kind == "python" and not target.is_stock  # only a user's function compiles as it runs
     settings = SearchSettings(budget.seconds, budget.calls or math.inf, survives_crashes=True, compiles=compiles)
-    found = search(run, target.hunted, settings, task.seed, task.only)
+    found = search(run, target.hunted, settings, task.seed, task.only, keep)
     pipe.send(statuses)
     return _stored(target, found, pool.versions(target.name))
 

@@ -28,11 +28,14 @@ class StoredFault(_Record):
     needs: tuple[str, ...] = ()  # the fields of `call`, beside its shape, that are not the plainest; since version 3
     kernel: str  # what ran for it, where that is known
     needs_repeats: bool = False  # that call may be right the first time; since version 3
-    case: str = ""  # its case file, relative to the hunt's; empty if no case can say that call
+    case: str = ""  # its case file, relative to the hunt's; empty if no case can say that call, or the hunt was killed
 
 
 class Searched(_Record):
-    """`broken` is a fault in gemmrepro itself. With that and `not-run`, `reason` says more."""
+    """`broken` is a fault in gemmrepro itself. With that and `not-run`, `reason` says more.
+
+    A search that broke or was cut short has what it had found until then.
+    """
 
     name: str
     status: Literal["searched", "not-run", "broken"]
