@@ -1,10 +1,10 @@
 """The operator at which two runs begin to compute different things, and the argument of it that differs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import takewhile
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from gemmrepro.models.separation import distance
 from gemmrepro.references.calling import mapped
 
 _MOST_CALLS = 200  # that are looked at in each run, counted back from the difference
+_MOST_GROWTH = 100  # of a difference, from an operator's argument to the output of its module
 _MASKED = -1e4  # an additive mask has values as low as this
 _COPIES = ("_to_copy", "clone")
 # Most of these say how a result is stored, and not what it is. Masks are compared by the keys that they show.
@@ -59,6 +60,8 @@ def find_culprit(
 
     left, right = ([each for each in side if each.call.name not in _COPIES] for side in (left, right))
     names = [[each.call.name for each in side] for side in (left, right)]
+    # Constants that one run has rounded move every later value a little, which is not what is looked for.
+    least = (gap.exact or 0) / _MOST_GROWTH if constants.derived else 0
     only_left, only_right = list[str](), list[str]()
     for tag, i, i_end, j, j_end in SequenceMatcher(None, names[0], names[1], autojunk=False).get_opcodes():
         if tag != "equal":
@@ -66,9 +69,12 @@ def find_culprit(
             continue
         for ours, theirs in zip(left[i:i_end], right[j:j_end], strict=True):
             # Once the formulas have parted, a computed argument differs for that reason.
-            if argument := _differing(ours, theirs, constants, samples, not only_left + only_right):
+            if argument := _differing(ours, theirs, constants, samples, math.inf if only_left + only_right else least):
                 where = _around([ours.call.place, theirs.call.place], traces) if ours.call.place.module else place
                 return Culprit(where.module, ours.call.name, backward=where.backward, argument=argument)
+    read = [each.block for played in (*left, *right) for each in played.call.inputs]
+    if merged := [x.name for x in read if x in constants.derived and x.name and module_of(x.name) == place.path]:
+        return replace(culprit, argument=DifferingArgument("weight", merged[0]))
     is_of_indices = gap.left.kind == "input" and not gap.left.actual.like.is_floating_point()
     if is_of_indices and not (only_left and only_right):  # such as positions, which one run was given
         taker = traces[0].places.get(gap.left.name or "", place)
@@ -79,7 +85,8 @@ def find_culprit(
 def _around(places: Sequence[ModulePlace], traces: Sequence[Trace]) -> ModulePlace:
     """The innermost module that holds both. If one run lacks a residual, say, its value comes from further in."""
     named = [place for place in places if place.module] or places
-    common = ".".join(commonprefix([place.path.split(".") for place in named]))
+    parts = zip(*(place.path.split(".") for place in named), strict=False)
+    common = ".".join(each[0] for each in takewhile(lambda each: len(set(each)) == 1, parts))
     around = next((x for x in named if x.path == common), None) or traces[0].places.get(common)
     return (around or named[0])._replace(backward=named[0].backward)
 
@@ -155,8 +162,9 @@ def _calls_behind(
 
 
 def _differing(
-    left: _Played, right: _Played, constants: Constants, samples: Sequence[int] | None, with_computed: bool
+    left: _Played, right: _Played, constants: Constants, samples: Sequence[int] | None, least: float
 ) -> DifferingArgument | None:
+    """A tensor counts only if it differs by more than `least`."""
     shapes = [[x.shape for x in each.call.outputs.values()] for each in (left, right)]
     has_other_size = not traced_in(left.arguments) and shapes[0] != shapes[1]
     numbers, tensors = [], []
@@ -170,7 +178,7 @@ def _differing(
         elif _is_mask(ours) and _is_mask(theirs):
             if _distance(_visible(ours), _visible(theirs), samples):
                 tensors.append(DifferingArgument("mask", name))
-        elif with_computed and (relative := _distance(ours, theirs, samples)):
+        elif least < math.inf and (relative := _distance(ours, theirs, samples) or 0) > least:
             blocks = [x.block for each in (left, right) for x in traced_in(each.arguments.get(name))]
             if not any(block.name and block in constants.derived for block in blocks):
                 weight = next((block.name for block in blocks if block.name), None)
