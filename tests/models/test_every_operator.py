@@ -49,7 +49,9 @@ def test_a_healthy_step_is_judged_whole_and_not_accused(dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["convolution", "silu_", "native_layer_norm_backward", ATTENTION])
+@pytest.mark.parametrize(
+    "name", ["convolution", "silu_", "native_layer_norm_backward", ATTENTION, f"{ATTENTION}_backward"]
+)
 def test_a_wrong_operator_is_the_first_suspect_and_its_case_repeats_the_call(name, tmp_path):
     with FaultyLibrary(name), gemmrepro.capture(tmp_path) as recording:
         training_step()

@@ -19,8 +19,11 @@ from gemmrepro.models.seen import SeenOperator, SeenProduct
 from gemmrepro.products.case_draft import CaseDraft, WriteDraft
 from gemmrepro.references.call import ReferenceCall, Slot
 from gemmrepro.references.calling import mapped
+from gemmrepro.references.outputs import Named
 
 CaseWriter = Callable[[Path], Path]  # writes into that folder, and returns the case's path
+_Source = tuple[Named, list[str], list[str]]  # the parameters, and the lines of the kernel and of the reference
+_IMPORTS = "from math import inf, nan\n\nimport torch\nfrom torch.nn.attention import SDPBackend, sdpa_kernel"
 
 
 def product_case(call: SeenProduct, write_draft: WriteDraft) -> CaseWriter:
@@ -29,18 +32,15 @@ def product_case(call: SeenProduct, write_draft: WriteDraft) -> CaseWriter:
 
 
 def operator_case(call: SeenOperator, write_draft: WriteDraft) -> CaseWriter:
-    """The case has a Python file beside it, in which the operator is both the kernel and its own reference."""
+    """The case has a Python file beside it, with the operator as the kernel, and with its reference."""
     if call.func is None:
         raise InputError("a case cannot hold a module or a compiled graph; test it with `assert_matches`")
-    tensors: dict[str, torch.Tensor] = {}
-
-    def parameter(tensor: torch.Tensor) -> _Name:
-        tensors[f"x{len(tensors)}"] = tensor
-        return _Name(f"x{len(tensors) - 1}")
-
-    args, kwargs = mapped(mapped((call.args, call.kwargs), parameter), lambda _: _Name("x0.device"), torch.device)
-    spelled = ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
-    source = _source(call, list(tensors), spelled).encode()
+    tensors, *bodies = _attention_source(call) if kind_of(call.func).is_fused_attention else _operator_source(call)
+    functions = [
+        "\n    ".join([f"def {name}({', '.join(tensors)}):", *body])
+        for name, body in zip(("kernel", "reference"), bodies, strict=True)
+    ]
+    source = ("\n\n\n".join([_IMPORTS, *functions]) + "\n").encode()
     outputs = {f"out[{place}]": tensor for place, tensor in enumerate(call.outputs.values())}
     described = _described(tensors, outputs)
     name = case_name(call.place.module, call.name)
@@ -70,24 +70,50 @@ class _Name(str):
         return str(self)
 
 
-def _source(call: SeenOperator, parameters: list[str], arguments: str) -> str:
-    kind, operator, signature = kind_of(call.func), f"torch.ops.{call.func}", ", ".join(parameters)
-    if call.reference is not call.func and not (kind.is_fused_attention and len(call.outputs) == 1):
-        raise InputError(f"{call.name} is not its own reference; write a case of it with `assert_matches`")
-    picked = ", ".join(call.outputs)
-    kernel = [f"out = {operator}({arguments})", f"return [{picked}]"]
-    if kind.writes:
-        kernel.insert(0, f"{signature}, = (x.clone() for x in ({signature},))")
-    reference = [f"return kernel({signature})"]
-    if kind.is_fused_attention:
-        given = named_arguments(call.func, call.args, call.kwargs)
-        options = f"is_causal={given['is_causal']}, scale={given['scale']}, enable_gqa=True"
-        reference = [f"return [torch.nn.functional.scaled_dot_product_attention({signature}, {options})]"]
-    functions = [
-        "\n    ".join([f"def {name}({signature}):", *body])
-        for name, body in (("kernel", kernel), ("reference", reference))
-    ]
-    return "\n\n\n".join(["from math import inf, nan\n\nimport torch", *functions]) + "\n"
+def _operator_source(call: SeenOperator) -> _Source:
+    if not call.func._schema.returns:
+        raise InputError(f"{call.name} returns nothing, so a case cannot hold it; test it with `assert_matches`")
+    tensors: Named = {}
+
+    def parameter(tensor: torch.Tensor) -> _Name:
+        tensors[f"x{len(tensors)}"] = tensor
+        return _Name(f"x{len(tensors) - 1}")
+
+    args, kwargs = mapped(mapped((call.args, call.kwargs), parameter), lambda _: _Name("x0.device"), torch.device)
+    spelled = ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
+    signature, kernel = ", ".join(tensors), []
+    if kind_of(call.func).writes:
+        kernel.append(f"{signature}, = (x.clone() for x in ({signature},))")
+    if "convolution" in call.name:
+        kernel.append(f"torch.backends.cudnn.allow_tf32 = {'tf32' in call.allowed}")
+    kernel += [f"out = torch.ops.{call.func}({spelled})", f"return [{', '.join(call.outputs)}]"]
+    return tensors, kernel, [f"return kernel({signature})"]
+
+
+def _attention_source(call: SeenOperator) -> _Source:
+    """By way of the public function, since each backend's own operator changes between releases."""
+    given = named_arguments(call.func, call.args, call.kwargs)
+    tensors = {name: given[name] for name in ("query", "key", "value")}
+    options = f"is_causal={given['is_causal']}, scale={given['scale']}"
+    if given["query"].shape[-3] != given["key"].shape[-3]:
+        options += ", enable_gqa=True"
+    if (mask := given.get("attn_mask", given.get("attn_bias"))) is not None:
+        tensors["mask"] = mask
+    reference = [f"out = torch.nn.functional.scaled_dot_product_attention({', '.join(tensors)}, {options})"]
+    if call.name.endswith("_backward"):
+        tensors["upstream"] = next(iter(given.values()))
+        reference = [
+            "query, key, value = (x.detach().requires_grad_() for x in (query, key, value))",
+            "with torch.enable_grad():",
+            f"    {reference[0]}",
+            "out = torch.autograd.grad(out, (query, key, value), upstream)",
+            f"return [{', '.join(call.outputs)}]",
+        ]
+    else:
+        reference.append("return [out]")
+    backend = call.name.removeprefix("_scaled_dot_product_").partition("_")[0].upper()
+    kernel = [f"with sdpa_kernel(SDPBackend.{backend}_ATTENTION):", f"    return reference({', '.join(tensors)})"]
+    return tensors, kernel, reference
 
 
 def _described(tensors: dict[str, torch.Tensor], outputs: dict[str, torch.Tensor]) -> ReferenceCall:
