@@ -142,6 +142,28 @@ def test_an_optimiser_that_takes_all_weights_at_once_is_judged_weight_by_weight(
     assert (recording.suspects, recording.not_judged) == ([], {})
 
 
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True, "weight_decay": 0.1}])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_a_fused_optimiser_is_held_to_its_formula(kind, options):
+    torch.manual_seed(0)
+    layer = nn.Linear(8, 8)
+    optimiser = kind(layer.parameters(), fused=True, **options)
+    for _ in range(2):
+        layer(torch.randn(4, 8)).square().sum().backward()
+        with gemmrepro.capture() as recording:
+            optimiser.step()
+    assert [x.shape for x in recording.operators if x.call.startswith("_fused_adam")] == [(8, 8), (8,)]
+    assert (recording.suspects, recording.not_judged) == ([], {})
+
+
+@pytest.mark.parametrize(("wrong", "verdict"), [("", "rounding"), ("native_dropout", "defect")])
+def test_dropout_is_held_to_the_mask_that_it_drew(wrong, verdict):
+    x = torch.randn(16, 16)
+    with FaultyLibrary(wrong), gemmrepro.capture() as recording:
+        torch.native_dropout(x, 0.25, True)
+    assert [(x.call, x.judgement.verdict) for x in recording.operators] == [("native_dropout", verdict)]
+
+
 def test_a_capture_changes_no_gradient_and_no_random_number():
     def step():
         model = decoder()

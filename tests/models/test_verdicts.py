@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from models.small_models import TOKENS, Norm, changed, decoded, decoder, padded, unfused
+from models.small_models import TOKENS, Block, Norm, changed, decoded, decoder, padded, unfused
 from torch import nn
 from torch.nn import functional
 
 import gemmrepro
+from gemmrepro.models.comparing.store import TensorStore
 from gemmrepro.pipeline.cases.case import load_case
 
 
@@ -206,10 +207,57 @@ def test_a_kernel_in_both_runs_needs_a_reference():
     assert (aided.verdict, aided.is_exact) == ("rounding", True)
 
 
+def test_a_mistake_far_below_rounding_is_found_behind_a_kernel_that_cannot_be_followed():
+    right = with_kernel(changed(decoder(), "blocks.1.norm", epsilon=1e-5))
+    culprit = against(unfused(decoder()), right).culprit
+    assert (culprit.module, culprit.argument.values) == ("blocks.1.norm", (1e-6, 1e-5))
+
+
+def test_a_late_kernel_is_tested_on_equal_inputs_so_that_earlier_rounding_does_not_excuse_it():
+    right = changed(decoder(), "blocks.1.norm", __class__=NormOutsidePyTorch, gain=1.02)
+    difference = against(unfused(decoder()), right)
+    assert (difference.verdict, difference.culprit.module) == ("different", "blocks.1.norm")
+
+
+@pytest.mark.parametrize(("epsilon", "module"), [(1e-5, None), (1e-3, "1")])
+def test_a_batch_norm_that_is_folded_into_its_convolution(epsilon, module):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()), torch.randn(4, 3, 8, 8)
+    model(x)
+    folded = changed(model.eval(), "1", eps=epsilon)
+    folded[0], folded[1] = nn.utils.fuse_conv_bn_eval(folded[0], folded[1]), nn.Identity()
+    difference = gemmrepro.compare(lambda: model(x), lambda: folded(x))
+    assert (difference.culprit and difference.culprit.module) == module, str(difference)
+    assert module is None or difference.culprit.argument.name == "0.weight"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_dropped_residual_is_blamed_on_its_block_whichever_run_lacks_it(order):
+    class Forgetful(Block):
+        def forward(self, x, *others):
+            return self.down(self.activation(self.up(x + self.attention(self.norm(x), *others))))
+
+    models = [decoder(), changed(decoder(), "blocks.1", __class__=Forgetful)][::order]
+    assert against(*models).culprit.module == "blocks.1"
+
+
+def test_other_positions_are_named_where_they_are_taken():
+    model = nn.ModuleDict({"table": nn.Embedding(16, 8)})
+    model.forward = lambda x, start: model.table(torch.arange(4) if start is None else start) + x
+    culprit = gemmrepro.compare(lambda: model(1, None), lambda: model(1, TOKENS[0, :4])).culprit
+    assert (culprit.module, culprit.argument.kind) == ("table", "input")
+
+
+def test_no_value_is_kept_in_fp64(monkeypatch):
+    formats, keep = set(), TensorStore.keep
+    monkeypatch.setattr(TensorStore, "keep", lambda store, x, *others: formats.add(x.dtype) or keep(store, x, *others))
+    assert against(unfused(decoder()), decoder()).is_exact and torch.float64 not in formats
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 @pytest.mark.parametrize(("activation", "verdict"), [(nn.SiLU, "rounding"), (nn.ReLU, "different")])
-def test_compiled_code_is_held_to_the_eager_runs_rounding(activation, verdict):
+def test_compiled_against_eager(activation, verdict):
     torch.compiler.reset()
     compiled = torch.compile(changed(decoder(), "blocks.1", activation=activation()), backend="aot_eager")
     with torch.no_grad():

@@ -95,9 +95,10 @@ def watching_compiled_code(when_unwatched: Callable[[], None]) -> Iterator[None]
     choose_callback, compile_graph = eval_frame._callback_from_stance, OutputGraph.call_user_compiler
 
     def watched_callback(callback: Any) -> Any:
-        chosen = backend = choose_callback(callback)
+        chosen: Any = choose_callback(callback)
         if chosen is False:  # PyTorch then runs whatever it has compiled before
             when_unwatched()
+        backend = chosen
         while hasattr(backend, "_torchdynamo_orig_backend"):
             backend = backend._torchdynamo_orig_backend
         return _WatchedCompiler(backend, chosen) if chosen and not isinstance(chosen, _WatchedCompiler) else chosen

@@ -58,8 +58,9 @@ def _pieces(call: SeenOperator, out: torch.Tensor) -> Iterator[tuple[Any, Any, t
     if out.numel() <= most or not kind_of(call.func).is_elementwise:
         yield call.args, call.kwargs, out
         return
-    # The last axis is as a rule the dense one, which would be slow to cut.
-    axis = max(range(-out.dim(), 0), key=lambda axis: (out.stride(axis) > 1 < out.shape[axis], out.shape[axis]))
+    # To cut the axis that is dense in memory would be slow.
+    axes = [axis for axis in range(-out.dim(), 0) if out.shape[axis] > 1]
+    axis = max(axes, key=lambda axis: (out.stride()[axis] > 1, out.shape[axis]))
     lines = max(1, most * out.shape[axis] // out.numel())
     for start in range(0, out.shape[axis], lines):
 

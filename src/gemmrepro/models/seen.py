@@ -79,7 +79,7 @@ def shape_of(call: SeenProduct) -> tuple[int, ...]:
 
 def is_plain(x: torch.Tensor) -> bool:
     """Whether it simply holds its values. A subclass does, unless it takes over its own operators."""
-    if isinstance(x, torch.nn.parameter.UninitializedTensorMixin) or torch._C._functorch.is_functorch_wrapped_tensor(x):
+    if torch.nn.parameter.is_lazy(x) or torch._C._functorch.is_functorch_wrapped_tensor(x):
         return False
     has_own_operators = torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
     return not (has_own_operators or x.is_meta or x.is_nested or x.is_quantized)

@@ -70,7 +70,7 @@ def separation(own: torch.Tensor, other: torch.Tensor) -> Separation:
         figures = own.new_zeros(len(Separation._fields), dtype=torch.float64)
         tensors = own, FLOATS.index(own.dtype), other, FLOATS.index(other.dtype)
         return Separation(*reduce("separation", own.numel(), figures, own.numel(), *tensors, *limits).tolist())
-    pieces = zip(own.cpu().split(_PIECE), other.cpu().split(_PIECE), strict=True)
+    pieces = zip(torch.split(own.cpu(), _PIECE), torch.split(other.cpu(), _PIECE), strict=True)
     return Separation.total(_of_piece(*pair, *limits) for pair in pieces)
 
 

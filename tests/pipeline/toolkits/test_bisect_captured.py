@@ -33,8 +33,8 @@ def test_the_release_that_broke_an_operator_reaches_the_reply(project, channels,
     packages = [channels.python(), *(channels.wheel(name, np.__version__, {}) for name in COMPANIONS)]
     packages.append(channels.wheel("torch", version("torch"), {}))
     Lock(packages=packages).save(Path("containers/tiny.torch.lock.yaml"))
-    channels.wheel("kernels", "1.0", {"sitecustomize.py": ""})
-    channels.wheel("kernels", "2.0", {"sitecustomize.py": FAULT})
+    for release, source in ("1.0", ""), ("2.0", FAULT):
+        channels.wheel("kernels", release, {"kernels.py": source, "sitecustomize.py": "import kernels"})
     Path("config").mkdir()
     Path("config/config.yaml").write_text("toolkits: [tiny]\nruntime: none")
     case = subprocess.check_output([sys.executable, "-W", "ignore", "-c", FAULT + MODEL], text=True).strip()
@@ -43,4 +43,4 @@ def test_the_release_that_broke_an_operator_reaches_the_reply(project, channels,
     assert found.status == 0 and "Last good: kernels 1.0 First bad: kernels 2.0" in found.text, found.text
     assert gemmrepro("make-evidence", case, "results/evidence/silu.zip").status == 0
     assert "the first bad one is kernels 2.0" in Path("results/evidence/silu.md").read_text()
-    assert gemmrepro("verify", "results/evidence/silu.zip").status == 0
+    assert "own tensors are left out" in gemmrepro("verify", "results/evidence/silu.zip").text

@@ -72,9 +72,12 @@ def find_culprit(
             if argument := _differing(ours, theirs, constants, samples, math.inf if only_left + only_right else least):
                 where = _around([ours.call.place, theirs.call.place], traces) if ours.call.place.module else place
                 return Culprit(where.module, ours.call.name, backward=where.backward, argument=argument)
-    read = [each.block for played in (*left, *right) for each in played.call.inputs]
-    if merged := [x.name for x in read if x in constants.derived and x.name and module_of(x.name) == place.path]:
-        return replace(culprit, argument=DifferingArgument("weight", merged[0]))
+    merged = [
+        {x.block.name for each in side for x in each.call.inputs if x.block in constants.derived}
+        for side in (left, right)
+    ]
+    if weights := sorted(merged[0] & merged[1] - {""}):
+        return replace(culprit, argument=DifferingArgument("weight", weights[-1]))
     is_of_indices = gap.left.kind == "input" and not gap.left.actual.like.is_floating_point()
     if is_of_indices and not (only_left and only_right):  # such as positions, which one run was given
         taker = traces[0].places.get(gap.left.name or "", place)
@@ -151,9 +154,9 @@ def _calls_behind(
             positions.append(position)
     chosen = {trace.calls[position] for position in positions[:_MOST_CALLS]}
     run, played = ExactRun(trace, constants), list[_Played]()
-    for call in takewhile(lambda _: chosen, run.events):
-        if isinstance(call, TracedCall) and call in chosen:
-            chosen.remove(call)
+    for event in takewhile(lambda _: chosen, run.events):
+        if isinstance(event, TracedCall) and event in chosen:
+            chosen.remove(call := event)
             arguments = call.defaults | dict(zip(call.defaults, call.args, strict=False)) | call.kwargs
             values = mapped(mapped(arguments, run.memory.read, TracedTensor), torch.Tensor.clone)
             is_lost = any(run.memory.loss_of(each) for each in call.inputs)

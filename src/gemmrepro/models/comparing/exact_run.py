@@ -148,8 +148,8 @@ class ExactRun:
     def _events(self) -> Iterator[Observation | TracedCall]:
         """Each call comes just before it is played."""
         trace = self._trace
-        numbered = [*((each.position, each) for each in trace.observations), *enumerate(trace.calls)]
-        events = sorted(numbered, key=lambda pair: pair[0])
+        numbered: list[tuple[int, Observation | TracedCall]] = [(each.position, each) for each in trace.observations]
+        events = sorted([*numbered, *enumerate(trace.calls)], key=lambda pair: pair[0])
         blocks = [_blocks_of(event) for _, event in events]
         last_use = {block: number for number, used in enumerate(blocks) for block in used}
         for number, (position, event) in enumerate(events):

@@ -48,7 +48,7 @@ def _ends_of_modules(graph: fx.GraphModule) -> list[dict[fx.Node, list[tuple[str
         taken = {x for node in nodes for x in node.all_input_nodes if x not in nodes and _is_activation(x)}
         given = [node for node in nodes if _is_activation(node) and any(user not in nodes for user in node.users)]
         if len(taken) == 1:
-            inputs[next(iter(nodes))].append((path, *taken))
+            inputs[next(iter(nodes))].append((path, taken.pop()))
         if len(given) == 1:
             outputs[next(reversed(nodes))].insert(0, (path, given[0]))
     return [inputs, outputs]

@@ -100,7 +100,7 @@ def _compare_tensors(
         if left.hashes["out"] == right.hashes["out"]:
             growth.append(OutputGap(left.place.module, 0.0))
             continue
-        kept = tapes[0].calls[i].out, tapes[1].calls[j].out
+        kept: Any = tapes[0].calls[i].out, tapes[1].calls[j].out
         if first and not samples and kept[0].like.shape == kept[1].like.shape and "group" not in left.call:
             growth.append(OutputGap(left.place.module, distance(*(store.load(x, x.device) for x in kept))))
             continue

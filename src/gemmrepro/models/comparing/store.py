@@ -95,7 +95,7 @@ class TensorStore:
 def _hash_of(tensor: torch.Tensor) -> str:
     """A hash takes a factor for each column, so a whole block of memory is first folded into rows."""
     is_long = tensor.dim() == 1 and len(tensor) > _ROW**2
-    return hash_of(tensor.unflatten(0, (-1, math.gcd(len(tensor), _ROW))) if is_long else tensor)
+    return hash_of(tensor.reshape(-1, math.gcd(len(tensor), _ROW)) if is_long else tensor)
 
 
 def as_it_lay(tensor: torch.Tensor, kept: KeptTensor, device: torch.device | str) -> torch.Tensor:
