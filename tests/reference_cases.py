@@ -25,6 +25,15 @@ def kernel(q, k, v, mask, scale=None, whole_tiles=False):
     return scaled_dot_product_attention(*wide, mask[:, :keys], scale=scale).to(q.dtype)
 '''
 
+WINDOWED = (
+    CODE.replace("scale=None", "scale=None, window=0")
+    + """
+
+def windowed(sizes, dtype, generator, window=1):
+    return {"mask": causal(sizes, dtype, generator)["mask"].triu(1 - window)}
+"""
+)
+
 ON_CPU = {"backend": "python", "file": "attention.py", "function": "kernel", "device": "cpu"}
 FAULTY = ON_CPU | {"arguments": {"whole_tiles": True}}
 ATTENTION = {

@@ -4,12 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from evidence_cases import contents, edited_run, gemmrepro, rezip
-from reference_cases import CODE, FAULTY, ON_CPU, write_case
+from reference_cases import CODE, FAULTY, ON_CPU, WINDOWED, write_case
 
+from gemmrepro.evidence.bundle import making
+from gemmrepro.pipeline.cases.case import load_case
+from gemmrepro.pipeline.hunts.case_targets import targets_of
 from gemmrepro.references.call import ReferenceCode
 
 SECRET = "hunter2"
@@ -96,10 +100,6 @@ def test_a_reference_outside_the_bundle_is_refused(zipped):
 
 @pytest.mark.slow
 def test_a_value_that_the_output_does_not_have_is_caught_without_the_reference(zipped, monkeypatch):
-    from dataclasses import replace
-
-    from gemmrepro.evidence.bundle import making
-
     def misquoted(judgement, *_):
         element = judgement.element
         return replace(judgement, element=element and replace(element, got=element.got + 1))
@@ -107,6 +107,29 @@ def test_a_value_that_the_output_does_not_have_is_caught_without_the_reference(z
     monkeypatch.setattr(making, "shareable_judgement", misquoted)
     status, said = gemmrepro("verify", evidence_of(Path.cwd()))
     assert status == 1 and "does not have that value" in said
+
+
+@pytest.mark.slow
+def test_a_wrong_figure_of_one_output_is_caught(monkeypatch):
+    def understated(judgement, *_):
+        outputs = [replace(each, errors=replace(each.errors, max_abs=0.0)) for each in judgement.outputs]
+        return replace(judgement, outputs=outputs)
+
+    monkeypatch.setattr(making, "shareable_judgement", understated)
+    status, said = gemmrepro("verify", evidence_of(Path.cwd()), "--reference", "attention.py")
+    assert status == 1 and "the error figure max_abs of q.grad is given as 0.0" in said
+
+
+@pytest.mark.slow
+def test_the_options_of_inputs_reach_a_reproducer_and_a_hunt(tmp_path):
+    kernel = "\n\ndef narrow(q, k, v, mask, window):\n    return reference(q, k, v, mask.triu(-2))\n"
+    mine = {"mine": ON_CPU | {"function": "narrow"}}
+    changes = {"inputs": "windowed", "options": {"window": 4}, "implementations": mine, "controls": None}
+    path = evidence_of(tmp_path, WINDOWED + kernel, **changes)
+    assert reproduce(path).returncode == 1
+    assert reproduce(path, ("triu(-2)", "triu(-3)")).returncode == 0
+    (target,) = targets_of(load_case(tmp_path / "attention.yaml"), {})
+    assert target.hunted.tensors(target.hunted.space.smallest_point.having(l=9))["mask"].sum(1).max() == 4
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commandline import gemmrepro
-from reference_cases import CODE, FAULTY, write_case
+from reference_cases import CODE, FAULTY, WINDOWED, write_case
 
 from gemmrepro.errors import InputError
 from gemmrepro.pipeline.cases.case import load_case
@@ -46,6 +46,11 @@ def test_an_edit_of_the_reference_or_of_its_neighbour_outdates_runs_and_verdicts
     first = digests(CODE, "SCALE = 1")
     assert digests(CODE, "SCALE = 1") == first
     assert not set(first) & {*digests(CODE.replace("1 / math", "2 / math"), "SCALE = 1"), *digests(CODE, "SCALE = 2")}
+
+
+def test_the_inputs_function_gets_the_options_that_it_names(tmp_path):
+    path = write_case(tmp_path, WINDOWED, inputs="windowed", options={"scale": 0.5, "window": 3})
+    assert tensors_of(path)["mask"].array.sum(1).max() == 3
 
 
 def test_the_inputs_function_gives_only_what_the_case_leaves_open(tmp_path):

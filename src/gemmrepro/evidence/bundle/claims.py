@@ -1,6 +1,7 @@
 """Whether a stored judgement stands. A later judge may word it otherwise or find another plan, and it still does."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -45,10 +46,7 @@ def disputed(
         remarks.append(f"an output that was judged as {claim.verdict} is now judged as {found.verdict}")
     elif claim.verdict != found.verdict:
         failures.append(f"the verdict is given as {claim.verdict}, but it is {found.verdict}")
-    within = _RELATIVE_FP64 if out.dtype == np.float64 else _RELATIVE
-    for name, value in asdict(found.errors).items():
-        if not same(getattr(claim.errors, name), value, within):
-            failures.append(f"the error figure {name} is given as {getattr(claim.errors, name)}, but it is {value}")
+    failures += _wrong_figures(claim, found, _RELATIVE_FP64 if out.dtype == np.float64 else _RELATIVE)
     if claim.element and not tensors.operation.has_element(tensors.call(), out, claim.element):
         failures.append("the element to check by hand does not have those values")
     if not _overlap(claim, found):
@@ -65,6 +63,16 @@ def disputed(
         worded = ("basis", "cause", "reasons", "where", "narrow", "explanations", "replay", "tolerance", "coverage")
         failures += [f"its `{key}` is not what the judge says" for key in worded if not same(ours[key], theirs[key])]
     return failures, remarks
+
+
+def _wrong_figures(claim: Judgement, found: Judgement, within: float) -> Iterator[str]:
+    """Of the whole, and of each output where there are several."""
+    claims = {each.name: each for each in claim.outputs}
+    for claimed, judged in [(claim, found), *((claims[x.name], x) for x in found.outputs if x.name in claims)]:
+        whose = "" if claimed is claim else f" of {judged.name}"
+        for name, value in asdict(judged.errors).items():
+            if not same(given := getattr(claimed.errors, name), value, within):
+                yield f"the error figure {name}{whose} is given as {given}, but it is {value}"
 
 
 def has_its_values(claim: Judgement, outputs: dict[str, Array]) -> bool:

@@ -9,7 +9,7 @@ import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -96,7 +96,8 @@ class CodedReference(Operation[ReferenceCall]):
 
             with torch.random.fork_rng(devices=[]):  # it may draw without the generator that it is given
                 generator = torch.default_generator.manual_seed(0)
-                made = _called(code, function_named(function), call.sizes, torch_dtype(FORMATS[call.dtype]), generator)
+                maker, dtype = function_named(function), torch_dtype(FORMATS[call.dtype])
+                made = _called(code, maker, call.sizes, dtype, generator, **options_for(maker, call.options))
         if not isinstance(made, dict) or not made.keys() <= set(call.tensor_names):
             names = ", ".join(call.tensor_names)
             raise InputError(f"{code.file}: {function}() must return a dictionary of tensors, with keys among {names}")
@@ -150,6 +151,11 @@ class CodedReference(Operation[ReferenceCall]):
                 if (line := _line_in(folder, error)) is None:
                     raise
                 raise FailingReference(f"{line}: {type(error).__name__}: {error}") from None
+
+
+def options_for(inputs: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a case's `inputs` names, after the sizes, the format and the generator."""
+    return {name: options[name] for name in list(inspect.signature(inputs).parameters)[3:] if name in options}
 
 
 def _code_of(call: ReferenceCall) -> ReferenceCode:

@@ -103,7 +103,7 @@ class _LockedToolkit:
     def _python(self, program: Program) -> Launch | Unavailable:
         lock = self.project.torch_lock(self.toolkit) or Lock(packages=[])
         wheels = lock.wheels()
-        if program.kind == "torch" and "torch" not in wheels:
+        if "torch" in (program.kind, *program.libraries) and "torch" not in wheels:
             return Unavailable("unsupported", f"the toolkit {self.toolkit} has no PyTorch")
         for name in program.libraries:
             # CuPy's packages are named after their CUDA, as in cupy-cuda12x.

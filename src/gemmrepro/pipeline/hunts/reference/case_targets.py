@@ -15,6 +15,7 @@ from gemmrepro.pipeline.backends.python import Python
 from gemmrepro.pipeline.cases.case import Case
 from gemmrepro.pipeline.cases.reference.document import ReferenceDocument, ReferenceFile
 from gemmrepro.pipeline.hunts.reference.target import ReferenceTarget, function_of
+from gemmrepro.pipeline.runner.references import options_for
 from gemmrepro.references.call import ReferenceCall
 
 _SEEDS = 2**31
@@ -60,7 +61,9 @@ class _GivenArguments:
 
     def __call__(self, sizes: Sizes, dtype: Any, generator: Any) -> dict[str, Any]:
         call = self.call.at(sizes)
-        given = call.options | (dict(self._own(sizes, dtype, generator)) if self.function else {})
+        given = dict(call.options)
+        if self.function:
+            given |= self._own(sizes, dtype, generator, **options_for(self._own, call.options))
         for name, recipe in self.recipes.items():
             if name not in given:
                 drawn = replace(recipe, seed=(recipe.seed + generator.initial_seed()) % _SEEDS)
