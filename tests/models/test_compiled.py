@@ -90,6 +90,13 @@ def test_a_mistake_far_below_rounding_is_named_inside_compiled_code():
     assert (culprit.module, culprit.argument.values) == ("blocks.1.norm", (1e-6, 1e-5))
 
 
+def test_layers_that_are_compiled_one_by_one_keep_their_names():
+    left, right = unfused(decoder()), changed(decoder(), "blocks.1.norm", epsilon=1e-5)
+    for block in right.blocks:
+        block.compile(backend="aot_eager")
+    assert gemmrepro.compare(lambda: left(TOKENS), lambda: right(TOKENS)).culprit.module == "blocks.1.norm"
+
+
 def test_a_miscompiled_model_is_a_defect():
     model = decoder()
     wrong = torch.compile(model, backend=confusing(functional.silu, functional.relu))

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from models.small_models import TOKENS, Block, Norm, changed, decoded, decoder, padded, unfused
+from models.small_models import TOKENS, Block, Norm, Rotary, changed, decoded, decoder, padded, unfused
 from torch import nn
 from torch.nn import functional
 
@@ -189,8 +189,8 @@ class NormOutsidePyTorch(Norm):
         return self.weight * out.to(x.dtype)
 
 
-def with_kernel(model, gain=1):
-    return changed(model, "blocks.0.norm", __class__=NormOutsidePyTorch, gain=gain)
+def with_kernel(model, gain=1, module="blocks.0.norm"):
+    return changed(model, module, __class__=NormOutsidePyTorch, gain=gain)
 
 
 @pytest.mark.parametrize(("gain", "module"), [(1, None), (1.1, "blocks.0.norm")])
@@ -200,9 +200,9 @@ def test_a_kernel_that_cannot_be_followed_is_held_to_the_other_runs_rounding(gai
 
 
 def test_a_kernel_in_both_runs_needs_a_reference():
-    left, right = with_kernel(unfused(decoder())), with_kernel(decoder())
+    left, right = (with_kernel(model, module="blocks.1.norm") for model in (unfused(decoder()), decoder()))
     unaided = against(left, right)
-    assert (unaided.verdict, unaided.culprit.module) == ("inconclusive", "blocks.0.norm")
+    assert (unaided.verdict, unaided.culprit.module) == ("inconclusive", "blocks.1.norm")
     aided = against(left, right, references={NormOutsidePyTorch: Norm.forward})
     assert (aided.verdict, aided.is_exact) == ("rounding", True)
 
@@ -246,6 +246,35 @@ def test_other_positions_are_named_where_they_are_taken():
     model.forward = lambda x, start: model.table(torch.arange(4) if start is None else start) + x
     culprit = gemmrepro.compare(lambda: model(1, None), lambda: model(1, TOKENS[0, :4])).culprit
     assert (culprit.module, culprit.argument.kind) == ("table", "input")
+
+
+def test_a_mistake_is_found_behind_a_kernel_that_both_runs_have():
+    left, right = with_kernel(unfused(decoder())), with_kernel(changed(decoder(), "blocks.1.norm", epsilon=1e-5))
+    difference = against(left, right)
+    assert (difference.verdict, difference.culprit.module) == ("different", "blocks.1.norm")
+
+
+def test_a_kernel_that_leaves_out_a_few_elements_is_not_rounding():
+    class Short(nn.SiLU):
+        def forward(self, x):
+            out = super().forward(x).float().detach().numpy()
+            out.flat[out.argmax()] = 0
+            return torch.from_numpy(out).to(x.dtype)
+
+    difference = against(decoder(), changed(decoder(), "blocks.1", activation=Short()))
+    assert (difference.verdict, difference.culprit.module) == ("different", "blocks.1.activation")
+
+
+def test_a_stale_position_in_a_decoding_step_is_named():
+    def stale():
+        model(TOKENS[:, :-1], cache := {})
+        return model(TOKENS[:, -1:], cache, start=0)
+
+    model = decoder()
+    model.rotary.forward = lambda positions: Rotary.forward(model.rotary, positions)[
+        None
+    ]  # with a batch, as most models have it
+    assert gemmrepro.compare(lambda: model(TOKENS), stale).culprit.module == "rotary"
 
 
 def test_no_value_is_kept_in_fp64(monkeypatch):

@@ -43,9 +43,9 @@ def find_culprit(
     left_loss, right_loss = gap.losses
     left = [] if left_loss else _calls_behind(gap.left, [each.left for each in agreeing], traces[0], constants)
     right = [] if right_loss else _calls_behind(gap.right, [each.right for each in agreeing], traces[1], constants)
-    # A run that was lost on the way here may not know the module.
-    known = [each.place for each, loss in zip((gap.left, gap.right), gap.losses, strict=True) if not loss]
-    place = _around(known or [gap.left.place], traces)
+    # A run that was lost on the way here may not know the module, and one that only hands a value on has no say.
+    places = [each.place for each, calls in ((gap.left, left), (gap.right, right)) if calls]
+    place = _around(places or [gap.right.place if left_loss and not right_loss else gap.left.place], traces)
     last = [each.call.name for each in (*left[-1:], *right[-1:])]
     culprit = Culprit(place.module, last[-1] if last else "", backward=place.backward)
 
@@ -86,11 +86,12 @@ def find_culprit(
 
 
 def _around(places: Sequence[ModulePlace], traces: Sequence[Trace]) -> ModulePlace:
-    """The innermost module that holds both. If one run lacks a residual, say, its value comes from further in."""
+    """The innermost module that holds both, and that was called, as a list of layers is not."""
     named = [place for place in places if place.module] or places
     parts = zip(*(place.path.split(".") for place in named), strict=False)
-    common = ".".join(each[0] for each in takewhile(lambda each: len(set(each)) == 1, parts))
-    around = next((x for x in named if x.path == common), None) or traces[0].places.get(common)
+    common = [each[0] for each in takewhile(lambda each: len(set(each)) == 1, parts)]
+    known = traces[0].places | {place.path: place for place in reversed(named)}
+    around = next(filter(None, (known.get(".".join(common[:end])) for end in range(len(common), -1, -1))), None)
     return (around or named[0])._replace(backward=named[0].backward)
 
 

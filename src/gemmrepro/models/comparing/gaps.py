@@ -10,7 +10,7 @@ import torch
 
 from gemmrepro.models.comparing.constants import Constants, module_of
 from gemmrepro.models.comparing.exact_run import USUAL_ROUNDING, ExactRun, exact_module
-from gemmrepro.models.comparing.lining_up import line_up, mean_gap
+from gemmrepro.models.comparing.lining_up import in_chunks, line_up, mean_gap
 from gemmrepro.models.comparing.trace import Loss, Observation, Trace
 from gemmrepro.models.separation import separation
 
@@ -73,7 +73,7 @@ class GapMeter:
             else:
                 new = list(self._of_calls((left, right)))
                 known |= {key: new[0]} if len(left) == len(right) == len(new) == 1 else {}
-            for gap in (gap for gap in new if gap.outcome in ("changed", "unknown")):
+            for gap in (gap for gap in new if gap.outcome in ("changed", "unknown") and not all(gap.losses)):
                 self._doubted = [self._doubted[0] | gap.left.bit, self._doubted[1] | gap.right.bit]
             found += new
         return sorted(found, key=lambda gap: (gap.left.bit, gap.right.bit))
@@ -107,10 +107,11 @@ class GapMeter:
         their_loss = next(filter(None, losses), None)
         # For each kind of value that all their calls have, a list of it.
         columns = [each if all(x is not None for x in each) else None for each in zip(*others, strict=True)]
+        cuts = in_chunks(*([each.tensor.shape for each in side] for side in (ours, theirs)))
         for index, observation in enumerate(ours):
             partner, (own, loss) = min(index, len(theirs) - 1), self._values(small, observation, device, False)
             basis = (own.exact, columns[1]) if own.exact is not None and columns[1] else (own.actual, columns[0])
-            if cut := line_up(*basis, partner, self._samples, EXACTLY):  # type: ignore[arg-type]
+            if cut := cuts[index] if cuts else line_up(*basis, partner, self._samples, EXACTLY):  # type: ignore[arg-type]
                 other = _Values._make(each and cut(each) for each in columns)
                 sides = [(observation, own, loss), (theirs[partner], other, their_loss)]
                 yield self._measured(*zip(sides[small], sides[1 - small], strict=True))  # type: ignore[arg-type]
@@ -141,6 +142,8 @@ class GapMeter:
             ((side, error),) = errors.items()
             scale = max(1, self._units[1 - side] / self._units[side])  # the other run may have a narrower format
             outcome, normal = self._with_one_lost(side, observed, values, scale), error * math.hypot(1, scale)
+        elif all(losses):  # from equal values on, whatever else differs is a change
+            self._go_on(observed, ours.actual, sides=(0, 1))
         is_all_nan = not between.finite and not between.unlike
         return PairGap(left, right, outcome, between.relative, exact, normal, is_all_nan, losses)
 
@@ -157,12 +160,23 @@ class GapMeter:
             outcome: Outcome = "unknown" if mean_gap(actual, known.actual) else "close"
         else:
             targets = self._on_equal_inputs(side, followed, lost, actual) or (known.exact, known.exact)
-            normal = max(USUAL_ROUNDING * max(self._units), scale * mean_gap(known.actual, targets[0]))
-            outcome = _within(mean_gap(actual, targets[1]), normal, _LEAST_CHANGE_OF_A_KERNEL)
-        if outcome == "close" and actual.shape == lost.tensor.shape and not followed.sources & self._doubted[side]:
-            for run in self._runs[1 - side]:
-                run.go_on_from(lost, known.exact)
+            own, other = separation(known.actual, targets[0]), separation(actual, targets[1])
+            unit, peak = max(self._units), float(targets[1].abs().nan_to_num(0, 0).max()) or math.inf
+            on_average = other.mean_relative, max(USUAL_ROUNDING * unit, scale * own.mean_relative)
+            at_worst = other.largest / peak, max(unit, scale * own.largest / peak)  # for a few wrong elements
+            outcomes = [_within(*each, _LEAST_CHANGE_OF_A_KERNEL) for each in (on_average, at_worst)]
+            outcome = max(outcomes, key=("close", "unknown", "changed").index)
+        if outcome == "close":
+            self._go_on(observed, known.exact, sides=[1 - side])
         return outcome
+
+    def _go_on(self, observed: Sequence[Observation], value: torch.Tensor, sides: Sequence[int]) -> None:
+        """Not after a doubt, which would then seem to have been undone."""
+        is_doubted = any(each.sources & bits for each, bits in zip(observed, self._doubted, strict=True))
+        if not is_doubted and all(observed[side].tensor.shape == value.shape for side in sides):
+            for side in sides:
+                for run in self._runs[side]:
+                    run.go_on_from(observed[side], value)
 
     def _on_equal_inputs(
         self, side: int, followed: Observation, lost: Observation, out: torch.Tensor

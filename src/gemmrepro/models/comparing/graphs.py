@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,17 +15,31 @@ _NO_NAMES = {"getattr", "_modules", "_orig_mod", "base_layer"}
 Visit = tuple[str, str]  # one call of a module: a key of its own, and the module's path
 
 
+def root_of(graph: fx.GraphModule, names: Sequence[str]) -> str | None:
+    """The path of the module that was compiled, from the `names` in the model of the weights among the arguments."""
+    for node, name in zip(graph.graph.find_nodes(op="placeholder"), names, strict=True):
+        owner = f".{name.rpartition('.')[0]}"
+        for path in (path for user in node.users for _, path in _visits(user, "")[-1:] if name and path):
+            if owner.endswith(f".{path}"):
+                return owner.removesuffix(path).strip(".")
+    return None
+
+
 def run_by_modules(
-    at_node: Callable[[str], None], observe: Callable[[str, str, torch.Tensor], None], graph: fx.GraphModule, *args: Any
+    graph: fx.GraphModule,
+    args: Sequence[Any],
+    root: str,
+    enter: Callable[[str], object],
+    observe: Callable[[str, str, torch.Tensor], None],
 ) -> Any:
-    """`at_node` gets the path of each node's module before it runs. `observe` gets a kind, a path and a value."""
-    inputs, outputs = _ends_of_modules(graph)
+    """`enter` gets the path of each node's module before it runs. `observe` gets a kind, a path and a value."""
+    inputs, outputs = _ends_of_modules(graph, root)
 
     class Observing(fx.Interpreter):
         def run_node(self, node: fx.Node) -> Any:
             for path, source in inputs[node]:
                 observe("input", path, self.env[source])
-            at_node(next((path for _, path in reversed(_visits(node))), ""))
+            enter(next((path for _, path in reversed(_visits(node, root))), root))
             value = super().run_node(node)
             for path, source in outputs[node]:
                 observe("output", path, value if source is node else self.env[source])
@@ -34,14 +48,14 @@ def run_by_modules(
     return Observing(graph).run(*args)
 
 
-def _ends_of_modules(graph: fx.GraphModule) -> list[dict[fx.Node, list[tuple[str, fx.Node]]]]:
+def _ends_of_modules(graph: fx.GraphModule, root: str) -> list[dict[fx.Node, list[tuple[str, fx.Node]]]]:
     """For each node, the inputs of the modules that begin with it, and the outputs of those that end with it.
 
     A graph does not say which value was a module's first argument or result, so only a sole one is taken.
     """
     members: dict[Visit, dict[fx.Node, None]] = defaultdict(dict)
     for node in graph.graph.nodes:
-        for visit in _visits(node) if node.op != "placeholder" else []:
+        for visit in _visits(node, root) if node.op != "placeholder" else []:
             members[visit][node] = None
     inputs, outputs = (defaultdict[fx.Node, list[tuple[str, fx.Node]]](list) for _ in range(2))
     for (_, path), nodes in members.items():
@@ -59,8 +73,8 @@ def _is_activation(node: fx.Node) -> bool:
     return isinstance(example, torch.Tensor) and example.is_floating_point() and node.op.startswith("call_")
 
 
-def _visits(node: fx.Node) -> list[Visit]:
+def _visits(node: fx.Node, root: str) -> list[Visit]:
     """From the outermost on."""
     stack = node.meta.get("nn_module_stack") or {}
-    words = {key: re.findall(r"\w+", _ROOT.sub("", spelled)) for key, (spelled, _) in stack.items()}
+    words = {key: re.findall(r"\w+", f"{root} {_ROOT.sub('', spelled)}") for key, (spelled, _) in stack.items()}
     return [(key, ".".join(word for word in each if word not in _NO_NAMES)) for key, each in words.items()]

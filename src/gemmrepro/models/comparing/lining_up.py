@@ -20,6 +20,20 @@ def mean_gap(left: torch.Tensor, right: torch.Tensor) -> float:
     return separation(left, right).mean_relative
 
 
+def in_chunks(small: Sequence[tuple[int, ...]], large: Sequence[tuple[int, ...]]) -> list[Cut]:
+    """For calls of these shapes, if one run takes a sequence whole and the other takes it part by part.
+
+    The place of each part is then known. To look for it would find a stale position among the earlier ones.
+    """
+    whole = large[0]
+    for axis in range(1, len(whole) - 1) if len(large) == 1 < len(small) else ():
+        if all((*shape[:axis], *whole[axis : axis + 1], *shape[axis + 1 :]) == whole for shape in small):
+            edges = [0, *itertools.accumulate(shape[axis] for shape in small)]
+            if edges[-1] == whole[axis]:
+                return [partial(_taken, 0, [*[slice(None)] * axis, slice(*each)]) for each in itertools.pairwise(edges)]
+    return []
+
+
 def line_up(
     small: torch.Tensor, large: Sequence[torch.Tensor], partner: int, samples: Sequence[int] | None, enough: float
 ) -> Cut | None:

@@ -11,7 +11,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from gemmrepro.errors import InputError
 from gemmrepro.models.cases import CaseWriter
-from gemmrepro.models.comparing.graphs import run_by_modules
+from gemmrepro.models.comparing.graphs import root_of, run_by_modules
 from gemmrepro.models.comparing.store import KeptTensor, TensorStore
 from gemmrepro.models.comparing.trace import OUTSIDE_PYTORCH, Loss, Observation, Trace
 from gemmrepro.models.model_run import ModelRun
@@ -82,7 +82,7 @@ class Tape(Recorder):  # type: ignore[no-untyped-call]
     def _on_new_module(self, module: torch.nn.Module) -> None:
         with self._our_work():
             for inner in module.modules():
-                self.trace.note_module(inner, self._places[inner])
+                self.trace.note_weights(inner, self._places[inner].path)
 
     def _on_unseen(self, reason: str) -> None:
         super()._on_unseen(reason)
@@ -164,28 +164,33 @@ class Tape(Recorder):  # type: ignore[no-untyped-call]
         for observed in self.of_products[self._products_before_compiled :]:
             observed[:] = None, None
         with self._aside():
-            results = reference(partial(run_by_modules, self._at_node, self._observe_in_graph), *args)
+            results = reference(self._run_graph, *args)
         with self._our_work():
             for result, own in zip(results, out, strict=True):
                 if isinstance(own, torch.Tensor):
                     self.trace.add(place, "clone", torch.clone, self.trace.reading(((result,), {}), place), own)
         return True
 
-    def _at_node(self, path: str) -> None:
+    def _run_graph(self, graph: torch.fx.GraphModule, *args: Any) -> Any:
         outer = self._place()
-        whole = ".".join(filter(None, [outer.path, path]))
-        self._in_graph = outer._replace(module=whole, path=whole) if path else outer
+        with self._our_work():
+            names = [self.trace.name_of(x) if isinstance(x, torch.Tensor) else "" for x in args]
 
-    def _observe_in_graph(self, kind: str, path: str, tensor: torch.Tensor) -> None:
-        self._at_node(path)
-        assert self._in_graph
-        if path and not self._in_graph.backward:
-            with self._our_work():
-                observation = self.trace.observe(kind, self._in_graph.path, tensor, self._in_graph)
-            if observation:
-                observation.is_of_graph = True
+        def enter(path: str) -> ModulePlace:
+            self._in_graph = outer if path == outer.path else outer._replace(module=path, path=path)
+            return self._in_graph
+
+        def observe(kind: str, path: str, tensor: torch.Tensor) -> None:
+            if path != outer.path and not outer.backward:
+                with self._our_work():
+                    if observation := self.trace.observe(kind, path, tensor, enter(path)):
+                        observation.is_of_graph = True
+
+        root = root_of(graph, names)
+        return run_by_modules(graph, args, outer.path if root is None else root, enter, observe)
 
     def _on_enter(self, running: RunningModule, args: tuple[Any, ...]) -> None:
+        self.trace.places.setdefault(running.place.path, running.place)
         with self._our_work():
             for tensor in tensors_in(args)[:1]:
                 running.observed = self._observe("input", running.place.path, tensor, running.place)

@@ -91,7 +91,7 @@ class Trace:
     calls: list[TracedCall] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
     constants: list[Block] = field(default_factory=list)  # what the run read and did not make
-    places: dict[str, ModulePlace] = field(default_factory=dict)  # of its modules, by their paths
+    places: dict[str, ModulePlace] = field(default_factory=dict)  # of the modules that it called, by their paths
     overwritten: dict[int, Loss] = field(default_factory=dict)  # the checks that found a write that was not seen
     steered: Loss | None = None  # where Python first read a number that is another one without rounding
     steered_at: int = 0
@@ -101,12 +101,15 @@ class Trace:
     _checks: list[tuple[torch.Tensor, torch.Tensor, str]] = field(default_factory=list)  # two checksums, and the module
     _blindness: Loss | None = None
 
-    def note_module(self, module: torch.nn.Module, place: ModulePlace) -> None:
-        self.places.setdefault(place.path, place)
+    def note_weights(self, module: torch.nn.Module, path: str) -> None:
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         for name, tensor in (part for each in own for part in _parts(*each)):
             self.store.note_weight(tensor)
-            self._names.setdefault(address_of(tensor), f"{place.path}.{name}".lstrip("."))
+            self._names.setdefault(address_of(tensor), f"{path}.{name}".lstrip("."))
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        """Of a weight or a buffer. Empty for any other tensor."""
+        return self._names.get(address_of(tensor), "") if tensor.numel() else ""
 
     def go_blind(self, place: ModulePlace, reason: str) -> None:
         """For work that makes tensors unseen. From here on, those of unknown origin cannot be taken for constants."""
@@ -185,7 +188,7 @@ class Trace:
 
     def _new_constant(self, tensor: torch.Tensor) -> Block:
         block = self._new_block(tensor)
-        block.name, block.checksum = self._names.get(address_of(tensor), "") if block.size else "", _checksum(tensor)
+        block.name, block.checksum = self.name_of(tensor), _checksum(tensor)
         if self._blindness and tensor.is_floating_point() and not block.name:
             block.loss = self._blindness
         else:
