@@ -199,6 +199,12 @@ def test_a_kernel_that_cannot_be_followed_is_held_to_the_other_runs_rounding(gai
     assert (difference.culprit and difference.culprit.module, difference.is_exact) == (module, False)
 
 
+@pytest.mark.parametrize(("gain", "module"), [(1, None), (1.1, "blocks.1.norm")])
+def test_such_a_kernel_in_bf16_is_held_to_what_bf16_would_give_in_the_other_run(gain, module):
+    difference = against(decoder().float(), with_kernel(decoder(), gain, "blocks.1.norm"))
+    assert (difference.culprit and difference.culprit.module) == module, str(difference)
+
+
 def test_a_kernel_in_both_runs_needs_a_reference():
     left, right = (with_kernel(model, module="blocks.1.norm") for model in (unfused(decoder()), decoder()))
     unaided = against(left, right)

@@ -53,6 +53,10 @@ class ExactMemory:
         self._blocks[traced.block] = self._contents(traced.block)
         self._tensor(traced).copy_(value)
 
+    def round(self, traced: TracedTensor, dtype: torch.dtype) -> None:
+        if traced.block.dtype.is_floating_point and isinstance(values := self._blocks.get(traced.block), torch.Tensor):
+            values.copy_(values.to(dtype))
+
     def free(self, block: Block) -> None:
         self._blocks.pop(block, None)
 
@@ -112,11 +116,20 @@ class ExactRun:
     """It goes only as far as it is asked to, so that two can be compared as they go, and neither is kept."""
 
     def __init__(
-        self, trace: Trace, constants: Constants, wanted: Collection[Observation] = (), disturbed: bool = False
+        self,
+        trace: Trace,
+        constants: Constants,
+        wanted: Collection[Observation] = (),
+        disturbed: bool = False,
+        rounds_to: torch.dtype | None = None,
     ) -> None:
-        """Each of the `wanted` observations may be asked for once, in any order."""
+        """Each of the `wanted` observations may be asked for once, in any order.
+
+        With `rounds_to`, it stands for the same run in that format, which holds every module's input and output.
+        """
         self.memory = ExactMemory(trace, constants, disturbed)
-        self._trace, self._wanted, self._disturbed = trace, set(wanted), disturbed
+        self._trace, self._wanted, self._rounds_to = trace, set(wanted), rounds_to
+        self._is_exact = not disturbed and not rounds_to
         self._passed: dict[Observation, KeptTensor | Loss] = {}
         self._present: Observation | None = None
         self.events = self._events()
@@ -157,24 +170,31 @@ class ExactRun:
                 self.memory.loss_of(event.tensor)
                 if event.stand_in:
                     self.memory.write(event.tensor, trace.store.load(event.stand_in, event.tensor.block.device))
+                if self._rounds_to:
+                    self.memory.round(event.tensor, self._rounds_to)
             yield event
             if isinstance(event, TracedCall):
                 result = self.memory.play(event)
                 is_other = event.answer is not None and not isinstance(result, Loss) and event.answer != result
-                if is_other and not self._disturbed and not trace.steered:
+                if is_other and self._is_exact and not trace.steered:
                     trace.steered, trace.steered_at = Loss(event.place.module, event.name), position
             for block in blocks[number]:
                 if last_use[block] == number:
                     self.memory.free(block)
 
 
-def exact_module(trace: Trace, constants: Constants, output: Observation, x: torch.Tensor) -> torch.Tensor | None:
+def exact_module(
+    trace: Trace, constants: Constants, output: Observation, x: torch.Tensor, rounds_to: torch.dtype | None = None
+) -> torch.Tensor | None:
     """What that call of a module would give for another input. None if it needs more than that and its weights."""
     assert output.input
     memory = ExactMemory(trace, constants)
     memory.write(output.input.tensor, x)
     for call in trace.calls[output.input.position : output.position]:
         memory.play(call)
+        if rounds_to:
+            for each in call.outputs.values():
+                memory.round(each, rounds_to)
     value = memory.loss_of(output.tensor) or memory.read(output.tensor)
     return None if isinstance(value, Loss) else value
 

@@ -4,7 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from gemmrepro.models.comparing.constants import Constants, module_of
 from gemmrepro.models.comparing.exact_run import USUAL_ROUNDING, ExactRun, exact_module
 from gemmrepro.models.comparing.lining_up import in_chunks, line_up, mean_gap
 from gemmrepro.models.comparing.trace import Loss, Observation, Trace
-from gemmrepro.models.separation import separation
+from gemmrepro.models.separation import Separation, distance, separation
 
 # Rounding in fp64 stays far below this at any depth, and what fp32 can show lies far above it.
 EXACTLY = 1e-10
@@ -44,6 +45,7 @@ class _Values(NamedTuple):
     actual: torch.Tensor
     exact: torch.Tensor | None = None
     disturbed: torch.Tensor | None = None  # the exact value, if the constants that only this run has are rounded
+    narrower: torch.Tensor | None = None  # what it would be in the other run's format, if that is narrower
 
 
 class GapMeter:
@@ -51,19 +53,16 @@ class GapMeter:
         self._traces, self._constants, self._samples = traces, constants, samples
         self._store = traces[0].store
         self._changed = {module_of(block.name) for block in constants.changed}
-        formats = [*constants.narrowed.values(), *(block.dtype for block in constants.stand_ins.values())]
-        narrowed = max((torch.finfo(dtype).eps / 2 for dtype in formats), default=0)
-        self._units = [max(trace.unit, narrowed) for trace in traces]
-        self._runs: list[list[ExactRun]] = [[], []]  # for each side the exact one, and any disturbed one
+        self._formats = [trace.narrowest for trace in traces]
+        self._unit = max(torch.finfo(dtype).eps / 2 for dtype in self._formats)
+        self._runs: list[dict[str, ExactRun]] = [{}, {}]  # for each side, by the field of `_Values` that it gives
         self._doubted = [0, 0]  # the bits of each side's observations that rounding has not accounted for
 
     def gaps(self, products: Iterable[tuple[Observation, Observation]], with_exact_values: bool) -> list[PairGap]:
         """In the order of the left run. `products` are further pairs, from code that has no modules."""
         pairs = sorted([*self._by_name(), *(([x], [y]) for x, y in products)], key=lambda pair: pair[0][-1].bit)
-        for side, trace in enumerate(self._traces if with_exact_values else []):
-            wanted = [each for pair in pairs for each in pair[side]]
-            kinds = [False] if self._constants.derived.isdisjoint(trace.constants) else [False, True]
-            self._runs[side] = [ExactRun(trace, self._constants, wanted, disturbed) for disturbed in kinds]
+        if with_exact_values:
+            self._runs = [self._runs_of(side, [each for pair in pairs for each in pair[side]]) for side in (0, 1)]
         found: list[PairGap] = []
         known: dict[Hashable, PairGap] = {}  # one module's output is as a rule the next one's input
         for left, right in pairs:
@@ -77,6 +76,15 @@ class GapMeter:
                 self._doubted = [self._doubted[0] | gap.left.bit, self._doubted[1] | gap.right.bit]
             found += new
         return sorted(found, key=lambda gap: (gap.left.bit, gap.right.bit))
+
+    def _runs_of(self, side: int, wanted: list[Observation]) -> dict[str, ExactRun]:
+        trace, other_format = self._traces[side], self._formats[1 - side]
+        runs = {"exact": ExactRun(trace, self._constants, wanted)}
+        if not self._constants.derived.isdisjoint(trace.constants):
+            runs["disturbed"] = ExactRun(trace, self._constants, wanted, disturbed=True)
+        if self._traces[1 - side].has_losses and torch.finfo(self._formats[side]).eps / 2 < self._unit:
+            runs["narrower"] = ExactRun(trace, self._constants, wanted, rounds_to=other_format)
+        return runs
 
     def _by_name(self) -> Iterator[Calls]:
         """Call by call if both runs have the same calls. Otherwise a value may lie in any call of the other run."""
@@ -93,7 +101,7 @@ class GapMeter:
 
     def _repeated(self, gap: PairGap, *observations: Observation) -> PairGap:
         for runs, observation in zip(self._runs, observations, strict=True):
-            for run in runs:
+            for run in runs.values():
                 run.skip(observation)
         return replace(gap, left=observations[0], right=observations[1])
 
@@ -120,10 +128,10 @@ class GapMeter:
         self, side: int, observation: Observation, device: torch.device | str, must_last: bool
     ) -> tuple[_Values, Loss | None]:
         actual = self._store.load(observation.actual, device)
-        played = [run.value_of(observation) for run in self._runs[side]]
-        if loss := next((each for each in played if isinstance(each, Loss)), None):
+        played: dict[str, Any] = {name: run.value_of(observation) for name, run in self._runs[side].items()}
+        if loss := next((each for each in played.values() if isinstance(each, Loss)), None):
             return _Values(actual), loss
-        return _Values(actual, *(x.to(device, copy=must_last) for x in played if isinstance(x, torch.Tensor))), None
+        return _Values(actual, **{name: x.to(device, copy=must_last) for name, x in played.items()}), None
 
     def _measured(
         self, observed: Sequence[Observation], values: Sequence[_Values], losses: tuple[Loss | None, Loss | None]
@@ -140,16 +148,15 @@ class GapMeter:
             outcome = "changed"
         elif errors:
             ((side, error),) = errors.items()
-            scale = max(1, self._units[1 - side] / self._units[side])  # the other run may have a narrower format
-            outcome, normal = self._with_one_lost(side, observed, values, scale), error * math.hypot(1, scale)
+            narrower, own = values[side].narrower, values[side].exact
+            normal = math.hypot(error, error if narrower is None or own is None else distance(narrower, own))
+            outcome = self._with_one_lost(side, observed, values)
         elif all(losses):  # from equal values on, whatever else differs is a change
             self._go_on(observed, ours.actual, sides=(0, 1))
         is_all_nan = not between.finite and not between.unlike
         return PairGap(left, right, outcome, between.relative, exact, normal, is_all_nan, losses)
 
-    def _with_one_lost(
-        self, side: int, observed: Sequence[Observation], values: Sequence[_Values], scale: float
-    ) -> Outcome:
+    def _with_one_lost(self, side: int, observed: Sequence[Observation], values: Sequence[_Values]) -> Outcome:
         """The run on that side was followed, and shows what rounding does here.
 
         If the other run is within that, it goes on from the same exact value, so that what follows is compared exactly.
@@ -159,11 +166,12 @@ class GapMeter:
         if not actual.is_floating_point():  # a choice, which rounding may have changed
             outcome: Outcome = "unknown" if mean_gap(actual, known.actual) else "close"
         else:
-            targets = self._on_equal_inputs(side, followed, lost, actual) or (known.exact, known.exact)
-            own, other = separation(known.actual, targets[0]), separation(actual, targets[1])
-            unit, peak = max(self._units), float(targets[1].abs().nan_to_num(0, 0).max()) or math.inf
-            on_average = other.mean_relative, max(USUAL_ROUNDING * unit, scale * own.mean_relative)
-            at_worst = other.largest / peak, max(unit, scale * own.largest / peak)  # for a few wrong elements
+            usual = known.actual if known.narrower is None else known.narrower
+            on_equal_inputs = self._on_equal_inputs(side, followed, lost, known)
+            own, target = on_equal_inputs or (separation(usual, known.exact), known.exact)
+            other, peak = separation(actual, target), float(target.abs().nan_to_num(0, 0).max()) or math.inf
+            on_average = other.mean_relative, max(USUAL_ROUNDING * self._unit, own.mean_relative)
+            at_worst = other.largest / peak, max(self._unit, own.largest / peak)  # for a few wrong elements
             outcomes = [_within(*each, _LEAST_CHANGE_OF_A_KERNEL) for each in (on_average, at_worst)]
             outcome = max(outcomes, key=("close", "unknown", "changed").index)
         if outcome == "close":
@@ -175,20 +183,27 @@ class GapMeter:
         is_doubted = any(each.sources & bits for each, bits in zip(observed, self._doubted, strict=True))
         if not is_doubted and all(observed[side].tensor.shape == value.shape for side in sides):
             for side in sides:
-                for run in self._runs[side]:
+                for run in self._runs[side].values():
                     run.go_on_from(observed[side], value)
 
     def _on_equal_inputs(
-        self, side: int, followed: Observation, lost: Observation, out: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The followed module's exact output for each run's own input, so that no earlier rounding hides a mistake."""
+        self, side: int, followed: Observation, lost: Observation, known: _Values
+    ) -> tuple[Separation, torch.Tensor] | None:
+        """The followed module's error on its own input, and its exact output for the other run's input.
+
+        So no earlier rounding hides a mistake. None unless the module takes one tensor, of one shape in both runs.
+        """
         if not followed.input or not lost.input or followed.input.tensor.shape != lost.input.tensor.shape:
             return None
-        if not out.shape == followed.tensor.shape == lost.tensor.shape or self._samples:
+        if not known.actual.shape == followed.tensor.shape == lost.tensor.shape or self._samples:
             return None
-        inputs = [self._store.load(each.actual, followed.actual.device) for each in (followed.input, lost.input)]
-        own, other = (exact_module(self._traces[side], self._constants, followed, x) for x in inputs)
-        return None if own is None or other is None else (own, other)
+        module = partial(exact_module, self._traces[side], self._constants, followed)
+        ours, theirs = (self._store.load(each.actual, followed.actual.device) for each in (followed.input, lost.input))
+        usual = known.actual if known.narrower is None else module(ours, self._formats[1 - side])
+        exact, target = module(ours), module(theirs)
+        if usual is None or exact is None or target is None:
+            return None
+        return separation(usual, exact), target
 
 
 def _by_exact_values(gap: float, values: Sequence[_Values]) -> Outcome:

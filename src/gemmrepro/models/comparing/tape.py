@@ -110,7 +110,7 @@ class Tape(Recorder):  # type: ignore[no-untyped-call]
             for tensor in written:
                 self._store.before_write(tensor)
         out = run()
-        self.trace.unit = max([self.trace.unit, *map(_unit_roundoff, tensors_in(out))])
+        self.trace.formats.update(x.dtype for x in tensors_in(out))
         if arguments:
             with self._our_work():
                 function = self._function_of(func, args, kwargs, out, bool(written))
@@ -229,11 +229,6 @@ class Tape(Recorder):  # type: ignore[no-untyped-call]
     def _outermost(self, place: ModulePlace) -> ModulePlace:
         """Of the running modules with its path, since the user knows no name for one that is made on the way."""
         return next((each.place for each in self._thread.running if each.place.path == place.path), place)
-
-
-def _unit_roundoff(tensor: torch.Tensor) -> float:
-    """8-bit formats are left out, since a cast to one is quantisation, and a part of the function."""
-    return torch.finfo(tensor.dtype).eps / 2 if tensor.is_floating_point() and tensor.element_size() > 1 else 0
 
 
 def _as_drawn(store: TensorStore, drawn: list[KeptTensor], is_in_place: bool, *args: Any, **kwargs: Any) -> Any:

@@ -95,11 +95,21 @@ class Trace:
     overwritten: dict[int, Loss] = field(default_factory=dict)  # the checks that found a write that was not seen
     steered: Loss | None = None  # where Python first read a number that is another one without rounding
     steered_at: int = 0
-    unit: float = 2.0**-53  # the unit roundoff of its narrowest format
+    formats: set[torch.dtype] = field(default_factory=set)  # of all that it computed
     _blocks: dict[StorageWeakRef, Block] = field(default_factory=dict)
     _names: dict[int, str] = field(default_factory=dict)  # by address
     _checks: list[tuple[torch.Tensor, torch.Tensor, str]] = field(default_factory=list)  # two checksums, and the module
     _blindness: Loss | None = None
+
+    @property
+    def narrowest(self) -> torch.dtype:
+        """8-bit formats are left out, since a cast to one is quantisation, and a part of the function."""
+        rounding = [dtype for dtype in self.formats if dtype.is_floating_point and dtype.itemsize > 1]
+        return max(rounding, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
+
+    @property
+    def has_losses(self) -> bool:
+        return bool(self.overwritten or self._blindness) or any(isinstance(x.function, Loss) for x in self.calls)
 
     def note_weights(self, module: torch.nn.Module, path: str) -> None:
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
