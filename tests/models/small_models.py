@@ -31,7 +31,7 @@ class Rotary(nn.Module):
 
 
 class Attention(nn.Module):
-    is_fused, ahead = True, 0
+    is_fused, ahead, scale = True, 0, 1 / 4
 
     def __init__(self):
         super().__init__()
@@ -47,7 +47,7 @@ class Attention(nn.Module):
         seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2] + self.ahead)
         seen = seen if real is None else seen & real
         if self.is_fused:
-            mixed = functional.scaled_dot_product_attention(q, k, v, seen)
+            mixed = functional.scaled_dot_product_attention(q, k, v, seen, scale=self.scale)
         else:
             mixed = (q @ k.mT / 4).masked_fill(~seen, torch.finfo(q.dtype).min).softmax(-1) @ v
         return self.mix(mixed.transpose(1, 2).flatten(2))

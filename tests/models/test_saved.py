@@ -35,6 +35,11 @@ def test_a_released_file_agrees_with_the_same_run_today():
     assert (difference.first, difference.growth) == (None, [("0", 0), ("2", 0)])
 
 
+def test_a_released_file_keeps_a_wrong_operator_that_is_no_product():
+    culprit = gemmrepro.compare(RELEASED.with_name("wrong-operator.json"), two_layers).culprit
+    assert (culprit.module, culprit.operator, culprit.side) == ("1", "relu", "left")
+
+
 def test_two_files_locate_a_fault_and_keep_both_verdicts(tmp_path):
     with gemmrepro.capture() as recording:
         two_layers(Lossy)

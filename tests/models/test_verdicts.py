@@ -52,6 +52,7 @@ def test_a_mistake_that_changes_no_bit_is_identical_and_is_mentioned():
 MISTAKES = {
     "rotary": ({"base": 12_000.0}, "constant", (10_000, 12_000)),
     "blocks.1.norm": ({"epsilon": 1e-5}, "constant", (1e-6, 1e-5)),
+    "blocks.0.attention": ({"scale": 0.2}, "constant", (0.25, 0.2)),
     "blocks.1.attention": ({"ahead": 1}, "mask", None),
     "blocks.1.up": ({"bias": nn.Parameter(torch.zeros(96).bfloat16())}, "weight", None),
 }
@@ -335,4 +336,4 @@ def test_the_page_has_one_plot_and_keeps_names_as_text(tmp_path):
     left.add_module("<b>$x^$", nn.Linear(8, 8))
     right, x = changed(left, "<b>$x^$", bias=nn.Parameter(torch.ones(8))), torch.randn(4, 8)
     text = gemmrepro.compare(lambda: left(x), lambda: right(x)).save_page(tmp_path / "page.html").read_text()
-    assert text.count("<svg") == 1 and "different. " in text and "&lt;b&gt;$x^$" in text and "<b>" not in text
+    assert text.count("<svg") == 1 and ": different</h1>" in text and "&lt;b&gt;$x^$" in text and "<b>" not in text

@@ -55,6 +55,10 @@ def find_culprit(
         return replace(culprit, operator=operator, argument=DifferingArgument("mask", "mask"))
     if left_loss or right_loss:
         return culprit
+    scales = [_scale_of_attention(side) for side in (left, right)]
+    if scales[0] and scales[1] and not math.isclose(scales[0], scales[1]):
+        argument = DifferingArgument("constant", "scale", (scales[0], scales[1]))
+        return replace(culprit, operator="attention", argument=argument)
     if not last:
         return replace(culprit, argument=DifferingArgument("input", "input", relative=gap.exact))
 
@@ -126,6 +130,17 @@ def _with_other_mask(left: Sequence[_Played], right: Sequence[_Played], samples:
         ):
             return str(name)
     return ""
+
+
+def _scale_of_attention(calls: Sequence[_Played]) -> float | None:
+    """That of a fused operator, or else the number that multiplies a batched product at once."""
+    for earlier, (call, _, given) in zip([None, *calls], calls, strict=False):
+        if {"query", "scale"} <= given.keys():
+            return float(given["scale"] or given["query"].shape[-1] ** -0.5)
+        is_scaling = call.name in ("mul", "div") and isinstance(given["other"], int | float) and given["other"]
+        if is_scaling and earlier and earlier.call.name == "bmm":
+            return float(given["other"] ** (1 if call.name == "mul" else -1))
+    return None
 
 
 def _keys_seen(played: _Played) -> torch.Tensor | None:

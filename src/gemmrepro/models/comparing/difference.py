@@ -21,6 +21,7 @@ _CLEARLY_LARGER = 1.05
 _ENOUGH_TO_TELL_PLANS = 8
 SIDES = ("left", "right")
 _MOST_LINES = 8  # of any one list
+_MOST_OPERATORS = 5  # in the one sentence that says what differs
 _LONGEST_KERNEL = 80
 _INPUTS = {"a": "left matrix", "b": "right matrix or weight", "group": "groups"}
 _DOUBTS = {
@@ -165,12 +166,16 @@ class Difference:
     def save_page(self, path: str | Path) -> Path:
         """Writes an HTML page with one plot: the difference at each module, against what rounding gives there."""
         curves: dict[str, list[float | None]] = {
-            "between the runs": [x.relative for x in self.layers],
-            "what rounding gives": [x.normal for x in self.layers],
-            "left without rounding": [x.exact if x.exact and x.exact > EXACTLY else None for x in self.layers],
+            "as they ran": [x.relative for x in self.layers],
+            "what rounding alone gives": [x.normal if x.relative else None for x in self.layers],
+            "when both are played without rounding": [
+                x.exact if x.exact and x.exact > EXACTLY else None for x in self.layers
+            ],
         }
         modules, culprit = [x.module for x in self.layers], self.culprit.module if self.culprit else None
-        atomic.write_bytes(Path(path), page(self.summary, _describe(self), modules, curves, culprit).encode())
+        atomic.write_bytes(
+            Path(path), page(self.verdict, _answer(self), _describe(self), modules, curves, culprit).encode()
+        )
         return Path(path)
 
     def __str__(self) -> str:
@@ -210,7 +215,9 @@ def _reason(culprit: Culprit) -> str:
             if names
         ]
         size = f", by {culprit.relative:.2g}" if culprit.relative else ""
-        return ", and ".join(only) or f"the runs compute different things{size}"
+        # A long list is mostly of harmless differences, such as the parts of an operator that the other run has whole.
+        is_telling = only and sum(len(set(names)) for names in culprit.formulas) <= _MOST_OPERATORS
+        return ", and ".join(only) if is_telling else f"the runs compute different things{size}"
     if argument.values:
         left, right = ("its default" if x is None else x for x in argument.values)
         return f"`{argument.name}` of {culprit.operator} is {left} on the left and {right} on the right"

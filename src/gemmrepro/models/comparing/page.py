@@ -3,6 +3,7 @@
 import html
 import io
 import math
+import re
 from collections.abc import Sequence
 
 from gemmrepro.errors import missing_dependency
@@ -13,15 +14,21 @@ svg { width: 100%; height: auto } pre { white-space: pre-wrap; font-size: 13px }
 
 
 def page(
-    summary: str, details: str, modules: Sequence[str], curves: dict[str, list[float | None]], culprit: str | None
+    verdict: str,
+    answer: str,
+    details: str,
+    modules: Sequence[str],
+    curves: dict[str, list[float | None]],
+    culprit: str | None,
 ) -> str:
     """Each curve has a value for each of the modules."""
     has_values = any(any(values) for values in curves.values())
     plot = _plot(modules, curves, culprit) if has_values else "<p>There is no measured difference to plot.</p>"
+    marked = re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(answer))
     return (
         f'<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<title>Two runs of a model</title>\n'
-        f"<style>{_STYLE}</style>\n<h1>Two runs of a model</h1>\n<p>{html.escape(summary)}</p>\n{plot}\n"
-        f"<h2>The matrix products</h2>\n<pre>{html.escape(details)}</pre>\n</html>\n"
+        f"<style>{_STYLE}</style>\n<h1>Two runs of a model: {verdict}</h1>\n<p>{marked}</p>\n{plot}\n"
+        f"<h2>The first matrix product that differs</h2>\n<pre>{html.escape(details)}</pre>\n</html>\n"
     )
 
 
@@ -41,7 +48,7 @@ def _plot(modules: Sequence[str], curves: dict[str, list[float | None]], culprit
     names = [modules[place] or "the result" for place in places]
     axes.set_xticks(places, names, rotation=25, horizontalalignment="right", fontsize=8, parse_math=False)
     axes.set(yscale="log", ylabel="difference, relative to the module's output")
-    axes.legend()
+    axes.legend(title="The difference between the runs")
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
     return text.getvalue()[text.getvalue().index("<svg") :]
