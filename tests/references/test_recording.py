@@ -173,7 +173,7 @@ def largest_played(monkeypatch):
         (pieces, "_PIECE", 1 << 13),
         (placeholders, "_MANY_ELEMENTS", 1 << 12),
         (windows, "_MOST_IN_A_WINDOW", 1 << 11),
-        (findings, "_MOST_TO_EXPLAIN", 1 << 11),
+        (findings, "MOST_WORK", 1 << 16),
     ]:
         monkeypatch.setattr(module, name, value)
     sizes, call = [], playing._call

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from operator import is_
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from gemmrepro.references.outputs import Named, named, with_gradients
 Upstream = Callable[[torch.Tensor, int], torch.Tensor]
 
 _ALIGNMENT = 256  # elements, which is more than any kernel looks at
+_SEQUENCES = (list, tuple)
+_PLAIN = {int, float, bool, type(None)}  # to ask whether one is a mapping takes longer than all else in `mapped`
 
 
 class Invocation:
@@ -81,15 +84,15 @@ def mapped(nest: Any, function: Callable[[Any], Any], kind: Any = torch.Tensor) 
     """With `function` applied to each leaf of that kind, in the order in which `named` finds them."""
     if isinstance(nest, kind):
         return function(nest)
-    if isinstance(nest, Mapping):
-        items = {key: mapped(value, function, kind) for key, value in nest.items()}
-        return nest if all(items[key] is value for key, value in nest.items()) else items
-    if not isinstance(nest, list | tuple):
+    if isinstance(nest, _SEQUENCES):
+        values = [mapped(value, function, kind) for value in nest]
+        if all(map(is_, values, nest)):
+            return nest
+        return nest._make(values) if hasattr(nest, "_make") else type(nest)(values)
+    if type(nest) in _PLAIN or not isinstance(nest, Mapping):
         return nest
-    values = [mapped(value, function, kind) for value in nest]
-    if all(new is old for new, old in zip(values, nest, strict=True)):
-        return nest
-    return nest._make(values) if hasattr(nest, "_make") else type(nest)(values)
+    items = {key: mapped(value, function, kind) for key, value in nest.items()}
+    return nest if all(map(is_, items.values(), nest.values())) else items
 
 
 def _labels(reference: Callable[..., Any], count: int) -> list[str]:

@@ -3,12 +3,13 @@
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from gemmrepro.judge.judgement import HEALTHY, SEVERITY, Element, Judgement, Where, reason
 from gemmrepro.judge.places import ranges
+from gemmrepro.judge.steps import covered_by
 from gemmrepro.judge.wording import worded
 from gemmrepro.references.as_written import with_own_roundings
 from gemmrepro.references.calling import Invocation
@@ -17,9 +18,14 @@ from gemmrepro.references.graph import Node
 from gemmrepro.references.inquiry import OutputInquiry
 from gemmrepro.references.precision import Precision
 from gemmrepro.references.recording import Recording, in_detail, record
-from gemmrepro.references.screen import Screened
+from gemmrepro.references.screen import Screened, screen
 from gemmrepro.references.ties import OtherChoices
 from gemmrepro.references.windows import Window, windows_of
+
+
+class _Look(NamedTuple):
+    found: Conclusion
+    inquiry: OutputInquiry
 
 
 class CloserLook:
@@ -45,37 +51,61 @@ class CloserLook:
 
     def judgement(self, key: str, out: torch.Tensor, screened: Screened) -> Judgement:
         """Of the kernel's `out`, which stands for the reference's output of that key."""
-        first, *others = sorted(windows_of(self._outputs[key]), key=screened.doubt_in, reverse=True)
-        inquiry = self._inquiry(key, out, first)
-        found = self._conclusion(key, inquiry)
-        for window in others:
-            if found.verdict == "defect" or screened.doubt_in(window) <= 1:
-                break
-            other = self._inquiry(key, out, window)
-            if not _accounts_for(found, other):
-                worse = self._conclusion(key, other)
-                if _severity(worse) > _severity(found):
-                    found, inquiry = worse, other
-        return _judgement(found, inquiry, screened)
+        node, precision = self._outputs[key], self._precision
+        worst: _Look | None = None
+        # Most large outputs that come here are healthy, and round more than the screen's kernel did. A sample shows
+        # where, and then the screen can try the whole again.
+        sample = Window().sample_around(node, screened.most_doubted())
+        if sample.spans:
+            look = self._look(key, self._inquiry(key, out, sample, precision), explain=False)
+            shown = _precision_shown(look, self._allow)
+            if look.found.verdict in HEALTHY and shown != precision:
+                worst, precision, screened = look, look.inquiry.precision, screen([node], [out], shown)[0]
 
-    def _inquiry(self, key: str, out: torch.Tensor, window: Window) -> OutputInquiry:
+        for window in _doubted_windows(node, screened):
+            inquiry = self._inquiry(key, out, window, precision)
+            if worst is None or not _accounts_for(worst.found, inquiry):
+                look = self._look(key, inquiry, self._explain)
+                worst = max(filter(None, (worst, look)), key=_severity)
+            if worst.found.verdict == "defect":
+                break
+        assert worst
+        return _judgement(*worst, screened)
+
+    def _inquiry(self, key: str, out: torch.Tensor, window: Window, precision: Precision) -> OutputInquiry:
         known = {} if window.spans else self._known
-        inquiry = OutputInquiry(self._outputs[key], out, self._precision, window, known)
+        inquiry = OutputInquiry(self._outputs[key], out, precision, window, known)
         return inquiry if inquiry.loudness.passes else with_own_roundings(inquiry, self._recording.outputs[key])
 
-    def _conclusion(self, key: str, inquiry: OutputInquiry) -> Conclusion:
+    def _look(self, key: str, inquiry: OutputInquiry, explain: bool) -> _Look:
         reads_unwritten = not set(self._recording.unwritten).isdisjoint(inquiry.steps)
         if reads_unwritten and inquiry.departure.exact.isnan().any():
-            return Conclusion("inconclusive", [reason("unfollowed", operator="empty", why="unwritten")])
+            return _Look(Conclusion("inconclusive", [reason("unfollowed", operator="empty", why="unwritten")]), inquiry)
         others = []
         if self._recording.chooses and not inquiry.is_quiet:
             others = [each[key] for each in self._other_choices.outputs if each[key].shape == inquiry.node.shape]
-        return conclude(inquiry, self._names, self._allow, others, self._explain)
+        return _Look(conclude(inquiry, self._names, self._allow, others, explain), inquiry)
 
 
-def _severity(found: Conclusion) -> tuple[int, int]:
+def _doubted_windows(node: Node, screened: Screened) -> list[Window]:
+    """The worst first. An output may be doubted only as a whole, and then it is that one alone."""
+    if screened.doubt is None:
+        return []
+    doubts = {window: screened.doubt_in(window) for window in windows_of(node)}
+    first, *others = sorted(doubts, key=doubts.__getitem__, reverse=True)
+    return [first, *(window for window in others if doubts[window] > 1)]
+
+
+def _precision_shown(look: _Look, allow: Collection[str]) -> Precision:
+    """Of the kinds of kernel that account for the error, one that would let it pass comes first."""
+    narrowings = look.found.narrowings
+    allowed = [each for each in narrowings if covered_by(allow) >= set(each.steps)]
+    return next((each.precision for each in (*allowed, *narrowings)), look.inquiry.precision)
+
+
+def _severity(look: _Look) -> tuple[int, int]:
     """Of two that have narrow steps, the one that fewer kinds of kernel account for is the worse."""
-    return SEVERITY.index(found.verdict), -len(found.narrowings)
+    return SEVERITY.index(look.found.verdict), -len(look.found.narrowings)
 
 
 def _accounts_for(earlier: Conclusion, inquiry: OutputInquiry) -> bool:

@@ -18,8 +18,7 @@ from gemmrepro.references.narrower import Narrowing, hidden_narrowing, narrowing
 from gemmrepro.references.seen_keys import keys_seen
 from gemmrepro.references.special_values import about_special_values, only_blind_queries
 from gemmrepro.references.ties import after_near_ties, is_in_doubt
-
-_MOST_TO_EXPLAIN = 1 << 21  # elements of any value in the part of an output that a cause is looked for in
+from gemmrepro.references.windows import MOST_WORK
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,10 @@ def conclude(
 def _about_numbers(
     whole: OutputInquiry, names: Mapping[Node, str], allow: Collection[str], explain: bool
 ) -> Conclusion:
-    window = whole.window.around(whole.node, whole.worst_index(), _MOST_TO_EXPLAIN)
+    if whole.loudness.times > thresholds.TOO_LOUD:
+        window = whole.window.sample_around(whole.node, whole.worst_index())
+    else:
+        window = whole.window.around(whole.node, whole.worst_index(), MOST_WORK)
     inquiry = whole if window is whole.window else whole.within(window)
     if inquiry.loudness.passes and not whole.loudness.passes:  # it takes many elements to see this error
         inquiry = whole

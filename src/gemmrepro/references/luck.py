@@ -11,7 +11,7 @@ from gemmrepro.references.graph import Node, steps_to
 from gemmrepro.references.playing import Unfollowed, play
 from gemmrepro.references.roundings import UNIFORM, jittered
 
-_MOST_AT_ONCE = 1 << 22  # elements of a value, over all the runs that are played together
+_MOST_AT_ONCE = 1 << 21  # elements of a value, over all the runs that are played together
 
 
 def errors_of_runs(

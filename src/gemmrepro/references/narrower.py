@@ -57,7 +57,7 @@ class Narrowing:
 def narrowings(inquiry: OutputInquiry, allow: Collection[str]) -> list[Narrowing]:
     """Each kind that accounts for the error, the most usual first."""
     allowed, found = covered_by(allow), list[Narrowing]()
-    if "quantised-inputs" not in allowed and _is_beyond_all_steps(inquiry):
+    if "quantised-inputs" not in allowed and _is_beyond_all_steps(inquiry, "scalars" in allowed):
         return []
     for steps, precision in _kinds(inquiry, allowed):
         is_needless = steps == ["cast-inputs"] and found and "cast-inputs" not in allowed
@@ -245,11 +245,11 @@ def _is_scaled(product: Node, users: dict[Node, list[Node]]) -> bool:
     )
 
 
-def _is_beyond_all_steps(inquiry: OutputInquiry) -> bool:
+def _is_beyond_all_steps(inquiry: OutputInquiry, rounds_scalars: bool) -> bool:
     """This spares a plainly wrong output the trial of each step by itself."""
-    precision = replace(inquiry.precision, inputs=inquiry.precision.inputs or torch.bfloat16, terms_in_partial=1)
-    assert precision.inputs
-    everywhere = _rounding_at(sites_of(inquiry, precision.inputs, with_inputs=True), precision)
+    dtype = inquiry.precision.inputs or torch.bfloat16
+    precision = replace(inquiry.precision, inputs=dtype, terms_in_partial=1, rounds_scalars=rounds_scalars)
+    everywhere = _rounding_at(sites_of(inquiry, dtype, with_inputs=True), precision)
     return inquiry.yardstick_of(everywhere).loudness(inquiry.departure).times > thresholds.BEYOND_ALL_STEPS
 
 

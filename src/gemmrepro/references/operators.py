@@ -80,6 +80,10 @@ _SINGLE = SOFTMAXES | _names(
     "add sub rsub mul div reciprocal sqrt exp exp2 log log2 tanh erf sin cos sum mm bmm mv dot "
     "convolution convolution_backward"
 )
+# These may be several operations, but none of those has a constant, whose rounding would move every element alike.
+WITHOUT_CONSTANTS = _names(
+    "pow rsqrt sigmoid silu sigmoid_backward silu_backward tanh_backward cumsum cumprod logsumexp logcumsumexp"
+)
 _OWN_POINTWISE = _names(
     "widened cast moved_to to_integers from_whole masked_fill where clone zeros_like "
     "scaled_unless_masked squared_over jittered signed quantised rounded blurred subtracted"

@@ -41,8 +41,10 @@ def jittered(x: torch.Tensor, own: float, common: float, luck: float | torch.Ten
 
     The former is a hash of the element's size, so that equal values get equal errors. Zeros and infinities stay.
     """
-    hashed = ((x.abs().log_() + _OFFSET) * ((luck + salt) * _SPREAD)).remainder(1).nan_to_num(0.5)
-    return x * ((hashed - 0.5) * (own * UNIFORM) + (1 + common * luck))
+    spread = x.abs().log_().add_(_OFFSET) * ((luck + salt) * _SPREAD)
+    hashed = spread.frac_().abs_().nan_to_num_(0.5)  # between 0 and 1
+    factors = hashed.mul_(own * UNIFORM).add_(1 + common * luck - own * UNIFORM / 2)
+    return x * factors
 
 
 def blurred(x: torch.Tensor, size: float | torch.Tensor, level: float, generator: torch.Generator) -> torch.Tensor:

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from gemmrepro.core.pytorch import DEVICES
@@ -38,6 +39,10 @@ class Screened:
         assert self.doubt is not None
         return float(window.of_tensor(self.doubt).max())
 
+    def most_doubted(self) -> list[int]:
+        assert self.doubt is not None
+        return [int(each) for each in np.unravel_index(int(self.doubt.argmax()), self.doubt.shape)]
+
 
 class Compared(NamedTuple):
     """An output, its exact value and that of the simulated kernel, each in the output's shape and on its device."""
@@ -67,7 +72,8 @@ def screen(nodes: list[Node], outs: list[Tensor], precision: Precision) -> list[
 def compared(nodes: list[Node], outs: list[Tensor], precision: Precision) -> list[Compared]:
     steps = steps_to(nodes)
     has_noise = any(node.rounds or node.kind in PRODUCTS or node.kind == "sum" for node in steps)
-    kernel = OneKernel(precision, nodes, steps) if has_noise else None
+    rounds_more = precision.further or precision.inside or precision.rounds_scalars
+    kernel = OneKernel(precision, nodes, steps) if has_noise or rounds_more else None
     simulated = edited(nodes, kernel.edit) if kernel else nodes
     may_cancel = kernel is not None and kernel.roundings > 1
     # A tensor core's bias is the one steady error that a healthy kernel has.

@@ -32,7 +32,7 @@ def keys_seen(whole: OutputInquiry) -> Reason | None:
     if len(softmaxes) != 1 or whole.node.shape[-1] < thresholds.ENOUGH:
         return None
     index = whole.worst_index()
-    inquiry = whole.within(whole.window.around(whole.node, index, most=1))
+    inquiry = whole.within(whole.window.row_of(index))
     query = _query(inquiry, softmaxes[0])
     if query is None:
         return None

@@ -20,6 +20,7 @@ from gemmrepro.references.operators import (
     PRODUCTS,
     REARRANGING,
     SOFTMAXES,
+    WITHOUT_CONSTANTS,
     computes,
     gives_several,
     is_pointwise,
@@ -249,9 +250,10 @@ def _with_rounded_total(softmax: Node, result: Node, scores: Node, dtype: torch.
 def _with_rounded_arguments(node: Node, dtype: torch.dtype, luck: Luck) -> Node:
     """Which values a compound operator makes is not known, so each argument gets a rounding's noise."""
     deviation = 2.0 ** -significant_bits(dtype) / 2
+    common = 0 if node.kind in WITHOUT_CONSTANTS else deviation / 2
 
     def noisy(each: Node) -> Node:
-        return luck.jittered(each, deviation, deviation / 2, "inside") if each.is_float else each
+        return luck.jittered(each, deviation, common, "inside") if each.is_float else each
 
     if node.kind in PRODUCTS and len(node.inputs) == 2:  # only one factor takes a scale
         return node.with_args([noisy(node.args[0]), *node.args[1:]])

@@ -1,14 +1,16 @@
 """A part of an output, as a graph that computes little else. A large output is looked at closely only in such parts."""
 
+import math
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from gemmrepro.references.axes import arguments_for, cuts, shortened
 from gemmrepro.references.graph import Node, steps_to, substituted
+from gemmrepro.references.operators import computes
 
 aten = torch.ops.aten
 
@@ -17,6 +19,9 @@ _Share = tuple[Node, int, Fraction, Fraction]  # a node, its axis, and where a p
 
 _MOST_IN_A_WINDOW = 1 << 20  # elements of an output
 _MOST_COMPUTED = 1 << 23  # elements of a value on the way to them
+MOST_WORK = 1 << 24  # in a window on which some hundred mistakes are tried
+_WORK_OF_A_SAMPLE, _FEWEST_IN_A_SAMPLE = 1 << 21, 1 << 14
+_WORK_OF_AN_ELEMENT = 48  # of the output, for its statistics
 
 
 class Window:
@@ -42,18 +47,40 @@ class Window:
             index[axis] += start
         return index
 
-    def around(self, node: Node, index: list[int], most: int) -> "Window":
-        """A smaller window that holds this element of it, in which no value has over `most` elements if that can be."""
-        window = self
-        for axis in range(len(node.shape) - 1):
-            part = window.of(node)
-            surplus = -(-_largest_computed(part) // most)
-            length = max(part.shape[axis] // surplus, 1)
-            if length < part.shape[axis]:
-                window = Window(
-                    (*window.spans, (axis, min(index[axis] // length * length, part.shape[axis] - length), length))
-                )
+    def index_of(self, index_in_whole: list[int]) -> list[int]:
+        index = list(index_in_whole)
+        for axis, start, _ in self.spans:
+            index[axis] -= start
+        return index
+
+    def around(self, node: Node, index: list[int], most_work: int, fewest: int = 1) -> "Window":
+        """A smaller window that holds this element of it, and takes about so much work if cutting can spare the rest.
+
+        It keeps the `fewest` elements, and whole rows. The axis that spares the most is cut first, which for a batch
+        norm is that of the channels.
+        """
+        window, part = self, self.of(node)
+        if _work(part) <= most_work or part.size <= fewest:
+            return self
+        axes = [axis for axis, size in enumerate(part.shape[:-1]) if size > 1]
+        for axis in sorted(axes, key=lambda axis: _work_along(part, axis).fixed):
+            size, (fixed, for_each) = part.shape[axis], _work_along(part, axis)
+            # Once most of the work is that which no cut spares, a shorter window would only lose evidence.
+            affordable = max(most_work - fixed, fixed) // max(for_each, 1)
+            length = max(affordable, math.ceil(fewest * size / part.size), 1)
+            if length < size:
+                window = Window((*window.spans, (axis, min(index[axis] // length * length, size - length), length)))
+                part = window.of(node)
         return window
+
+    def sample_around(self, node: Node, index: list[int]) -> "Window":
+        """One that is quick to question, and yet has enough elements to show how a kernel rounds, or a plain fault."""
+        window = self.around(node, index, _WORK_OF_A_SAMPLE, _FEWEST_IN_A_SAMPLE)
+        return window.around(node, window.index_of(self.index_in_whole(index)), MOST_WORK)
+
+    def row_of(self, index: list[int]) -> "Window":
+        """The row that holds this element of it."""
+        return Window((*self.spans, *((axis, place, 1) for axis, place in enumerate(index[:-1]))))
 
     def _part(self, wanted: _Share) -> Node:
         """This is a loop and not a recursion, since a scan has thousands of steps."""
@@ -95,6 +122,23 @@ def _sliced(share: _Share) -> Node:
     first, last = int(start * node.shape[axis]), int(end * node.shape[axis])
     args: tuple[Any, ...] = (node, axis, first, last)
     return Node(aten.slice.Tensor, args, {}, shortened(node.shape, axis, last - first), node.dtype, node)
+
+
+def _work(node: Node) -> int:
+    """In elements that a simulated kernel gives some noise, which are those that its arithmetic reads."""
+    read = sum(each.size for step in steps_to([node]) if computes(step) for each in step.inputs)
+    return read + _WORK_OF_AN_ELEMENT * node.size
+
+
+class _Work(NamedTuple):
+    fixed: int  # however short a window is along some axis
+    for_each: int  # index along it
+
+
+def _work_along(node: Node, axis: int) -> _Work:
+    of_one = _work(Window(((axis, 0, 1),)).of(node))
+    for_each = (_work(node) - of_one) // (node.shape[axis] - 1)
+    return _Work(of_one - for_each, for_each)
 
 
 def _largest_computed(node: Node) -> int:

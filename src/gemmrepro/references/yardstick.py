@@ -42,10 +42,10 @@ class Yardstick:
     def __init__(self, departure: Departure, errors: Tensor, least_effect: float = thresholds.LEAST_EFFECT) -> None:
         """`errors` are runs x matrices. An element whose error is not finite in some run may be anything."""
         self.exact = departure.finite_exact
-        self.is_free = ~errors.isfinite().all(0) & departure.exact.isfinite()
+        self.is_free = ~errors.sum(0).isfinite() & departure.exact.isfinite()
         self.errors = errors.nan_to_num(0, 0, 0)
         self.runs, self._least_effect = len(errors), least_effect
-        own = torch.linalg.vector_norm(self.errors, dim=0) / math.sqrt(self.runs)
+        own = self.errors.square().mean(0).sqrt_()
         # A change that is smaller than this is none, as far as fp64 can tell.
         self.least_deviation = self.exact.abs().mean() * 2.0**-40
         if departure.dtype.is_floating_point:
