@@ -102,8 +102,7 @@ def main() -> None:
     options = parser.parse_args()
     print("| Call, in bf16 | Gradients | Baseline, ms | `assert_matches`, ms | Times |\n|---|---|---|---|---|")
     for call in calls():
-        is_decoding = call.shapes[0][-2] == 1  # which has no backward pass
-        for gradients in (False, True)[: 2 - is_decoding] if options.only in call.name else ():
+        for gradients in (False, True) if options.only in call.name else ():
             args = [torch.randn(shape, device=options.device) for shape in call.shapes]
             if call.kernel is mlp:
                 args[1:] = [weight / math.sqrt(len(weight)) for weight in args[1:]]

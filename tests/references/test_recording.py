@@ -1,6 +1,7 @@
 """The graph of a reference computes what the reference does, in pieces too, and recording it changes nothing."""
 
 import math
+import warnings
 from functools import partial
 
 import pytest
@@ -233,3 +234,23 @@ def test_a_window_has_the_wholes_values(spans):
     node, window = record(lambda: named(attention(*args, window=5, cap=math.e))).outputs["out"], Window(spans)
     whole, part = playing.play([node, window.of(node)])
     torch.testing.assert_close(part, window.of_tensor(whole))
+
+
+@pytest.mark.slow  # it imports PyTorch's compiler
+@pytest.mark.parametrize("is_large", [False, True])
+def test_flex_attention_can_be_the_reference(is_large, request):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def reference(q, k, v):
+        mask = create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < 20), None, None, 64, 64, DEVICE)
+        return flex_attention(q, k, v, lambda score, *_: 5 * torch.tanh(score / 5), mask, enable_gqa=True)
+
+    if is_large:
+        request.getfixturevalue("largest_played")
+    args, gradients = normal((1, 4, 64, 32), (1, 2, 64, 32), (1, 2, 64, 32)), DEVICE == "cuda"  # a CPU has no backward
+    with warnings.catch_warnings(action="ignore"):  # that it is slow unless it is compiled
+        right, wide = (
+            match(partial(attention, window=window, cap=5), reference, args, gradients=gradients) for window in (20, 21)
+        )
+    assert (right.verdict, wide.verdict) == ("rounding", "defect")
+    assert "the window is one key too wide" in wide.outputs[0].cause

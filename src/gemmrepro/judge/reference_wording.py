@@ -16,6 +16,7 @@ _OPERATORS = {
     "sub": "subtraction",
     "pow": "power",
     "exp": "exponential",
+    "cumsum": "running sum",
     "safe_softmax": "softmax",
     "masked_fill": "mask",
     "where": "mask",
@@ -37,6 +38,7 @@ _BLIND = (
 )
 _FORMATS_BY_BITS = {8: "bf16", 11: "fp16", 24: "fp32"}
 _PADDINGS = {"circular": "wraps around", "reflect": "reflects the input", "replicate": "repeats the input's edge"}
+_PARTNERS = {"neighbours": "its neighbour", "halves": "its like in the other half"}
 _WINDOWS = "a window of w has w + 1 keys in FlashAttention, FlashInfer and JAX, and w keys in cuDNN and vLLM"
 _ALIGNMENTS = "PyTorch and JAX line it up with the first key, and FlashAttention, FlashInfer and vLLM with the last"
 # `s` and `es` end a verb whose subject is one query.
@@ -81,6 +83,10 @@ def _step(step: Step) -> str:
         return f"{what} in the reference"
     place = f"{'the backward pass of ' * step.get('backward', False)}line {step['line']} of {step['file']}"
     return f"{what} in {place}" + (f" (`{step['code']}`)" if step.get("code") else "")
+
+
+def _quoted(names: list[str]) -> str:
+    return " and ".join(f"`{name}`" for name in names)
 
 
 def _sentence(text: str) -> str:
@@ -146,7 +152,7 @@ def _elements(count: int, shape: list[int], where: dict[str, Ranges]) -> str:
         ranges, size = where[f"axis {axis}"], size * extent
         if [list(each) for each in ranges] != [[0, extent - 1]]:
             index.append(f"{spell_ranges(ranges)} of axis {axis}")
-    return f"The error shows in {count} of {size} elements{', at ' if index else ''}{' and '.join(index)}."
+    return f"The error shows in {count:,} of {size:,} elements{', at ' if index else ''}{' and '.join(index)}."
 
 
 def _in_output(name: str, others: list[str]) -> str:
@@ -204,9 +210,30 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "other-padding": lambda step, mode: _sentence(
         f"{_step(step)} pads with zeros, but the kernel's padding {_PADDINGS[mode]}"
     ),
-    "read-as-zero": lambda name, axis, index, rank: (
+    "read-as-zero": lambda name, axis, index: (
         f"The kernel leaves out `{name}[{', '.join([*':' * axis, str(index)])}]`, as if it were zero."
     ),
+    "read-first": lambda names, axis: (
+        f"Along axis {axis} of {_quoted(names)}, the kernel reads index 0 for every index, as if that stride were zero."
+    ),
+    "read-reversed": lambda names, axis: f"The kernel reads {_quoted(names)} backwards along axis {axis}.",
+    "read-shifted": lambda names, axis, by: (
+        f"The kernel reads {_quoted(names)} one place too {'late' if by > 0 else 'early'} along axis {axis}."
+    ),
+    "read-negated": "The kernel takes `{name}` with the other sign.",
+    "strides-ignored": lambda name, strides: (
+        f"The kernel reads `{name}` as if it were contiguous, though its strides are {tuple(strides)}."
+    ),
+    "halves-exchanged": "The kernel exchanges the two halves of the last axis of `{name}`.",
+    "arguments-exchanged": lambda names: f"The kernel takes `{names[0]}` for `{names[1]}`, and the other way round.",
+    "other-pairs": lambda name, how: (
+        f"Along the last axis of `{name}`, the kernel pairs each element with {_PARTNERS[how]}, and the reference with "
+        f"{_PARTNERS['halves' if how == 'neighbours' else 'neighbours']}. That is another convention: in a rotary "
+        "embedding, GPT-J pairs neighbours, and GPT-NeoX and Llama's Hugging Face weights pair halves."
+    ),
+    "lost-carry": lambda step, tile: _sentence(f"the kernel starts {_step(step)} afresh after every {tile} terms"),
+    "holds-argument": "The wrong elements still have the values of `{name}`, as if nothing had been written there.",
+    "rows-moved": "The wrong rows are right ones from other places. For example, row {row} has the values of {source}.",
     "read-transposed": "The kernel reads `{name}` with its last two axes exchanged.",
     "read-as": lambda name, bits, held: (
         f"The kernel reads the bytes of `{name}` as {_FORMATS_BY_BITS[bits]}, though they are {_FORMATS_BY_BITS[held]}."

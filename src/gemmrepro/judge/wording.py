@@ -126,7 +126,7 @@ def _lines(
 
 
 def _place(count: int, size: int, places: list[dict[str, Any]]) -> str:
-    shown = f"The error shows in {count} of {size} elements"
+    shown = f"The error shows in {count:,} of {size:,} elements"
     if not places:
         return f"{shown}."
     return f"{shown}, in {' and '.join(_lines(**place) for place in places)}."

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
 
 import torch
 
@@ -15,6 +14,7 @@ from gemmrepro.references.changes import KnownChange, fixed, known_changes, othe
 from gemmrepro.references.departure import Departure
 from gemmrepro.references.graph import Node, edited
 from gemmrepro.references.inquiry import OutputInquiry
+from gemmrepro.references.misreadings import gross_misreadings, other_pairs, slight_misreadings
 from gemmrepro.references.playing import Unfollowed
 from gemmrepro.references.yardstick import Yardstick
 
@@ -43,14 +43,29 @@ class Attempt:
 
 def attempts(inquiry: OutputInquiry, names: Mapping[Node, str], noise: Yardstick) -> list[Attempt]:
     """Those that bring the exact value nearer to the output. A fit has to see through the `noise`."""
-    formats = [torch.float32, *filter(None, [inquiry.precision.inputs])]
-    of_any_reference = known_changes(inquiry.steps, names, formats, inquiry.out.device)
     trial = _ChangeTrial(inquiry, noise)
     found: list[Attempt] = []
-    for change in chain(attention_changes(inquiry), of_any_reference, [other_gain(inquiry.node)]):
+    for change in _changes(inquiry, names):
         with suppress(Unfollowed):  # the changed graph has no value
             found += trial.of(change)
     return [each for each in found if each.left_over < 1]
+
+
+def repeated(found: list[Attempt], inquiry: OutputInquiry) -> list[Attempt]:
+    """On another part of the output, with the parameters that they have."""
+    trial = _ChangeTrial(inquiry, inquiry.yardstick)
+    return [again for each in found for again in trial.with_parameter(each.change, each.used, each.is_plain)]
+
+
+def _changes(inquiry: OutputInquiry, names: Mapping[Node, str]) -> Iterator[KnownChange]:
+    steps, device = inquiry.steps, inquiry.out.device
+    yield from attention_changes(inquiry)
+    yield from known_changes(steps, [torch.float32, *filter(None, [inquiry.precision.inputs])], device)
+    yield from slight_misreadings(steps, names, device)
+    yield other_gain(inquiry.node)
+    if inquiry.loudness.times > thresholds.TOO_LOUD:
+        yield from gross_misreadings(steps, names)
+        yield from other_pairs(inquiry.node, steps, names)
 
 
 class _ChangeTrial:
@@ -60,11 +75,14 @@ class _ChangeTrial:
 
     def of(self, change: KnownChange) -> Iterator[Attempt]:
         for used in [0.0] if change.own is None else change.usual:
-            attempt = self._attempt(change, used, is_plain=True)
-            yield attempt
-            yield from self._in_some_rows(attempt)
+            yield from self.with_parameter(change, used, is_plain=True)
         if change.own is not None and (fitted := self._fitted(change, change.own)).used != change.own:
             yield _as_rounding(fitted) if math.isclose(fitted.used, change.own, rel_tol=_FEW_ULPS) else fitted
+
+    def with_parameter(self, change: KnownChange, used: float, is_plain: bool) -> Iterator[Attempt]:
+        attempt = self._attempt(change, used, is_plain)
+        yield attempt
+        yield from self._in_some_rows(attempt)
 
     def _attempt(self, change: KnownChange, used: float, is_plain: bool = False) -> Attempt:
         inquiry, replacements = self._inquiry, change.replacements(used)

@@ -1,33 +1,31 @@
 """Which of the changes that come near an output may be named as its cause. Where the evidence is thin, none is."""
 
-import math
-from collections.abc import Mapping
-
 import torch
 
 from gemmrepro.judge import thresholds
-from gemmrepro.judge.judgement import Reason, reason
-from gemmrepro.references.attempts import Attempt
-from gemmrepro.references.graph import Node
+from gemmrepro.references.attempts import Attempt, repeated
 from gemmrepro.references.inquiry import OutputInquiry
-from gemmrepro.references.lines import described
 from gemmrepro.references.narrower import Narrowing
-from gemmrepro.references.operators import REARRANGING
 from gemmrepro.references.yardstick import Yardstick
 
-_PICKING = REARRANGING | {"index", "gather", "index_select"}
+_MOST_REPEATED = 8
 
 
-def cause_of_excess(inquiry: OutputInquiry, found: list[Attempt]) -> Attempt | None:
-    """For an output that no legal kernel gives."""
+def cause_of_excess(whole: OutputInquiry, part: OutputInquiry, found: list[Attempt]) -> Attempt | None:
+    """For an output that no legal kernel gives. The changes were `found` on a part, and have to hold for the whole."""
+    near = _near(part, found)
+    if part is not whole:
+        near = _near(whole, repeated(sorted(near, key=lambda each: each.left_over)[:_MOST_REPEATED], whole))
+    return _simplest([each for each in near if each.is_everywhere] or near)
 
+
+def _near(inquiry: OutputInquiry, found: list[Attempt]) -> list[Attempt]:
     def is_near(attempt: Attempt) -> bool:
         return attempt.left_over <= thresholds.LEFT_OVER or (
             attempt.left_over <= 1 / 2 and gives_output(inquiry, attempt)
         )
 
-    near = [each for each in _testable(inquiry, found) if is_near(each)]
-    return _simplest([each for each in near if each.is_everywhere] or near)
+    return list(filter(is_near, _testable(inquiry, found)))
 
 
 def cause_under_noise(inquiry: OutputInquiry, found: list[Attempt], narrow: Narrowing | None) -> Attempt | None:
@@ -107,34 +105,3 @@ def _complexity(attempt: Attempt) -> int:
     if attempt.change.code == "output-scaled":
         return 3
     return 2 if attempt.used == float(f"{attempt.used:.2g}") else 4
-
-
-def pattern_of(inquiry: OutputInquiry, names: Mapping[Node, str]) -> Reason | None:
-    """What can be said of the wrong elements where no change of the reference gives them."""
-    departure, yardstick = inquiry.departure, inquiry.yardstick
-    wrong = yardstick.marks(departure)
-    values = departure.out[wrong]
-    if len(values) and not values.any():
-        return reason("zeros")
-    if len(values) >= thresholds.LEAST_FREEDOM and (values == values[0]).all() and departure.exact[wrong].std() > 0:
-        return reason("constant", value=float(values[0]))
-    exact, weights = departure.finite_exact, yardstick.total_deviation**-2
-    if exact.shape[-1] < thresholds.ENOUGH:
-        return None
-    factors = ((departure.out * exact * weights).sum(-1) / (exact * exact * weights).sum(-1)).nan_to_num(1)
-    scaled = departure.beside(exact * factors[..., None])
-    left_over = yardstick.misfit(scaled) / (yardstick.misfit(departure) or math.nan)
-    return reason("row-factors", **_row_factor(inquiry, names)) if left_over <= thresholds.LEFT_OVER else None
-
-
-def _row_factor(inquiry: OutputInquiry, names: Mapping[Node, str]) -> dict[str, object]:
-    """The last step that multiplies each row by a number of its own, and the argument that holds those numbers."""
-    for node in reversed(inquiry.steps):
-        scales_rows = node.kind in ("mul", "div") and node.shape[-1:] == inquiry.node.shape[-1:]
-        factors = [each for each in node.inputs if scales_rows and each.shape[-1:] == (1,) and each.size > 1]
-        if factors:
-            factor = factors[0]
-            while factor not in names and factor.inputs and factor.kind in _PICKING:
-                factor = factor.inputs[0]
-            return {"step": described(node)} | ({"name": names[factor]} if factor in names else {})
-    return {}

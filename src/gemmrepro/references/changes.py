@@ -1,6 +1,6 @@
 """The mistakes that kernels are known to make, each as a change of the reference's graph.
 
-None of them knows what the reference computes. Those that are particular to attention are in attention.py.
+None of them knows what the reference computes. attention.py and misreadings.py have the others.
 """
 
 import math
@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmrepro.references.graph import Node, name_of_op, steps_to, widened
+from gemmrepro.references.graph import Node, name_of_op, steps_to
 from gemmrepro.references.lines import described, format_name
 from gemmrepro.references.memory import leaf
 from gemmrepro.references.operators import (
     REDUCTIONS,
     computes,
     is_pointwise,
-    significant_bits,
     source,
     terms,
 )
@@ -31,6 +30,7 @@ def _relu_backward(upstream: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 TILES = (8, 16, 32, 64, 128)  # the lengths in which kernels take a long axis
+_TILES_OF_SCANS = [2**bits for bits in range(4, 14)]
 HIDES = -1e4  # a score that is set to this, or has it added, is masked
 _MOST_USES = 8  # of a constant, that are tried one by one
 _NEUTRAL = {"mul": 1, "div": 1, "add": 0, "sub": 0, "pow": 1}
@@ -58,10 +58,8 @@ def fixed(code: str, replacements: Replacements, **fields: Any) -> KnownChange:
     return KnownChange(code, fields, lambda _: replacements)
 
 
-def known_changes(
-    steps: list[Node], names: Mapping[Node, str], formats: list[torch.dtype], device: torch.device
-) -> Iterator[KnownChange]:
-    """`names` has those of the arguments, and a kernel may hold a constant in any of the `formats`."""
+def known_changes(steps: list[Node], formats: list[torch.dtype], device: torch.device) -> Iterator[KnownChange]:
+    """A kernel may hold a constant in any of the `formats`."""
     sites: dict[Any, list[Node]] = {}
     for node in steps:
         if node.is_float:
@@ -72,12 +70,11 @@ def known_changes(
         yield from _lost_terms(nodes, device)
         yield from _other_divisor(nodes)
         yield from _phantom_terms(nodes)
+        yield from _lost_carry(nodes)
     yield from _other_activations(steps)
     for node in steps:
         if node.kind == "convolution" and any(node.args[4]) and not node.args[6]:
             yield from _other_padding(node)
-        if node in names and node.is_float:
-            yield from _misread(node, names[node], device)
     for nodes in sites.values():
         yield from _scaled_addends(nodes)
 
@@ -211,6 +208,20 @@ def _without_terms(place: int, axis: int, lost: tuple[int, int], device: torch.d
     return node.with_args(args)
 
 
+def _lost_carry(nodes: list[Node]) -> Iterator[KnownChange]:
+    def restarted(tile: int, node: Node) -> Node:
+        return node.inputs[0].then(_sums_in_tiles, node.args[1], tile)
+
+    first = nodes[0]
+    for tile in _TILES_OF_SCANS if first.kind == "cumsum" and first.shape else ():
+        if tile < first.shape[first.args[1]]:
+            yield fixed("lost-carry", dict.fromkeys(nodes, partial(restarted, tile)), step=described(first), tile=tile)
+
+
+def _sums_in_tiles(x: torch.Tensor, axis: int, tile: int) -> torch.Tensor:
+    return torch.cat([part.cumsum(axis) for part in torch.split(x, tile, axis)], axis)
+
+
 def _other_divisor(nodes: list[Node]) -> Iterator[KnownChange]:
     if nodes[0].kind in ("mean", "var"):
         count = terms(nodes[0])
@@ -290,26 +301,3 @@ def _other_padding(convolution: Node) -> Iterator[KnownChange]:
     if max(convolution.args[4]) < min(convolution.args[0].shape[2:]):
         for mode in ("circular", "reflect", "replicate"):
             yield fixed("other-padding", {convolution: partial(padded, mode)}, step=described(convolution), mode=mode)
-
-
-def _misread(argument: Node, label: str, device: torch.device) -> Iterator[KnownChange]:
-    shape = argument.shape
-    for axis, size in enumerate(shape):
-        if size > 1:
-            mask = is_among((size - 1, size - 1), shape, axis, device)
-            zeroed = {argument: lambda node, mask=mask: node.then(aten.masked_fill.Scalar, mask, 0)}
-            yield fixed("read-as-zero", zeroed, name=label, axis=axis, index=size - 1, rank=len(shape))
-    if len(shape) > 1 and shape[-1] == shape[-2] > 1:
-        yield fixed("read-transposed", {argument: lambda node: node.then(aten.transpose.int, -1, -2)}, name=label)
-    if argument.dtype in (torch.float16, torch.bfloat16):
-        for other in {torch.float16, torch.bfloat16, torch.float32} - {argument.dtype}:
-            replacements = {argument: lambda node, other=other: node.then(_read_as, argument.dtype, other)}
-            yield fixed(
-                "read-as", replacements, name=label, bits=significant_bits(other), held=significant_bits(argument.dtype)
-            )
-
-
-def _read_as(values: torch.Tensor, held_as: torch.dtype, read_as: torch.dtype) -> torch.Tensor:
-    """What lies past the end of the tensor is taken to be zeros."""
-    memory = torch.nn.functional.pad(values.to(held_as).flatten(), (0, values.numel()))
-    return widened(memory.view(read_as)[: values.numel()]).view(values.shape)

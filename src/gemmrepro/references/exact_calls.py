@@ -104,6 +104,8 @@ def _copied(op: Any, args: list[Any], kwargs: dict[str, Any], result: Tensor) ->
 
 def _converted(op: Any, args: list[Any], kwargs: dict[str, Any], result: Tensor) -> ExactCall:
     node, dtype = args[0], wide_dtype(result.dtype)
+    if type(node) is not Node:  # under vmap, PyTorch casts Python's numbers too
+        return _filled(op, args, kwargs, result)
     if node.is_float and not (result.is_floating_point() or result.is_complex()):
         return (from_whole if _is_whole(node) else to_integers), [node, dtype, result.device], {}
     if dtype == wide_dtype(node.dtype) and "device" not in kwargs:

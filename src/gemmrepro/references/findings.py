@@ -10,11 +10,12 @@ from gemmrepro.judge.judgement import Reason, Verdict, reason
 from gemmrepro.judge.steps import Narrow, covered_by
 from gemmrepro.references.as_written import excuse_own_overflows
 from gemmrepro.references.attempts import Attempt, attempts
-from gemmrepro.references.causes import cause_of_excess, cause_under_noise, gives_output, pattern_of, suspected_cause
+from gemmrepro.references.causes import cause_of_excess, cause_under_noise, gives_output, suspected_cause
 from gemmrepro.references.graph import Node
 from gemmrepro.references.inquiry import OutputInquiry
 from gemmrepro.references.lines import described, format_name
 from gemmrepro.references.narrower import Narrowing, hidden_narrowing, narrowings
+from gemmrepro.references.patterns import pattern_of
 from gemmrepro.references.seen_keys import keys_seen
 from gemmrepro.references.special_values import about_special_values, only_blind_queries
 from gemmrepro.references.ties import after_near_ties, is_in_doubt
@@ -112,14 +113,15 @@ def _about_loud_error(
     if blind := only_blind_queries(whole):
         return Conclusion("defect", [blind])
 
-    cause, pattern = cause_of_excess(inquiry, attempts(inquiry, names, inquiry.yardstick)), pattern_of(inquiry, names)
-    is_unwritten = pattern == reason("zeros")
-    # Many changes give zeros somewhere, so one that gives no more than those is no cause.
-    if cause and (not is_unwritten or (cause.is_everywhere and gives_output(inquiry, cause))):
-        return _caused_by(inquiry, cause)
+    cause = cause_of_excess(whole, inquiry, attempts(inquiry, names, inquiry.yardstick))
+    pattern = pattern_of(whole, names)
+    # Many changes give zeros somewhere, or come near to an argument's values. One that does no more is no cause.
+    is_plain = pattern is not None and pattern.code in ("zeros", "holds-argument", "rows-moved")
+    if cause and (not is_plain or (cause.is_everywhere and gives_output(whole, cause))):
+        return _caused_by(whole, cause)
     if needs_cause:
         return _undecided(whole)
-    keys = None if is_unwritten else keys_seen(inquiry)
+    keys = None if is_plain else keys_seen(inquiry)
     return Conclusion("defect", [keys or pattern or reason("too-large")])
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
@@ -75,7 +76,8 @@ def in_detail(outputs: dict[str, Node]) -> dict[str, Node]:
 
 def _not_compiled() -> AbstractContextManager[Any]:
     """A compiled reference is run as it is written. Importing the compiler only to say so would take seconds."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    may_compile = "torch._dynamo" in sys.modules or "torch.nn.attention.flex_attention" in sys.modules
+    return torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
 
 
 @contextmanager
@@ -102,6 +104,8 @@ class _Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.nn.functional.scaled_dot_product_attention:
             return rewrites.attention(*args, **kwargs)
+        if isinstance(func, HigherOrderOperator) and func.__name__ == "flex_attention":
+            return rewrites.flex_attention(*args, **kwargs)
         if func is torch.Tensor.tolist:
             with torch._C._DisableTorchDispatch():
                 return self._tracer.values([self._tracer.memory.read(args[0])])[0].tolist()

@@ -47,6 +47,14 @@ def attention(
     return (weights @ value).to(query.dtype)
 
 
+def flex_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *others: Any) -> tuple[Any, ...]:
+    """By PyTorch's own plain version, which autograd can follow. It returns the output, and then the LSE."""
+    from torch._higher_order_ops.flex_attention import math_attention
+
+    out, *statistics = math_attention(_wide(query), _wide(key), _wide(value), *others)
+    return out.to(query.dtype), *statistics
+
+
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.element_size() < 4 else tensor
 
