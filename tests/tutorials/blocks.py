@@ -6,12 +6,7 @@ A fenced block is a step if its first line has one of these forms. A reader sees
     ```diff file=kernel.py      edits that file
     ```console                  runs each line that starts with "$ ". The lines below it are its standard output
 
-A block may have these further words.
-
-    exits=1     the exit status of its last command. All others must exit with 0
-    gpu         it needs a GPU
-    downloads   it needs a GPU, and downloads toolkits as well
-    setup       the GPU's steps depend on it, so it runs before those too
+A console block may also say `exits=1`, which is the exit status of its last command. All others must exit with 0.
 """
 
 import re
@@ -41,11 +36,6 @@ class Block:
     span: tuple[int, int]  # where the body lies in the page
 
     @property
-    def needs(self):
-        """One of "cpu", "gpu" and "downloads"."""
-        return next((word for word in ("gpu", "downloads") if word in self.options), "cpu")
-
-    @property
     def commands(self):
         pieces = re.split(rf"(?m)^{re.escape(PROMPT)}", self.body)[1:]
         statuses = [0] * (len(pieces) - 1) + [int(self.options.get("exits", 0))]
@@ -67,8 +57,3 @@ def read_blocks(text):
         options = {name: value for name, _, value in words}
         blocks.append(Block(found["language"], options, found["body"], found.span("body")))
     return blocks
-
-
-def parts_of(page):
-    """What the page's commands need. Each part is followed on its own, from an empty folder."""
-    return sorted({block.needs for block in read_blocks(page.read_text()) if block.language == "console"})

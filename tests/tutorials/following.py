@@ -6,9 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gemmrepro.pipeline.runner.machine import examine
-
-SHOWN_GPU = "H100"  # other GPUs choose other kernels, so they print other things
 OMISSION = "..."
 
 # Durations, and ratios of two durations. Every other number must be the same on every machine.
@@ -17,41 +14,26 @@ _TIME = re.compile(r"\d[\d.,]*(?= ?(s|ms|µs|times (as long|faster|slower))\b)")
 _NOT_INHERITED = ("CI", "BUILD_NUMBER", "PYTEST_", "TRITON_INTERPRET")
 
 
-def obstacle(part):
-    """Why that part of a page cannot be followed on this machine, or None."""
-    if part == "cpu":
-        return None
-    machine = examine()
-    if isinstance(machine, str) or SHOWN_GPU not in machine.gpu:
-        return f"needs an {SHOWN_GPU}"
-    if part == "downloads" and not os.environ.get("TEST_DOWNLOADS"):
-        return "downloads several GB; set TEST_DOWNLOADS=1"
-    return None
-
-
-def follow(blocks, part, folder):
-    """Writes every file, and yields each console block of that part with the outputs of its commands."""
+def follow(blocks, folder):
+    """Writes every file, and yields each console block with the outputs of its commands."""
     for block in blocks:
-        if block.needs not in ("cpu", part):
-            continue
         if "file" in block.options:
             path = folder / block.options["file"]
             path.write_text(block.edited(path.read_text()) if block.language == "diff" else block.body)
-        elif block.language == "console" and (block.needs == part or "setup" in block.options):
+        elif block.language == "console":
             outputs = []
             for command in block.commands:
-                outputs.append(_run(command, folder, hide_gpu=block.needs == "cpu"))
+                outputs.append(_run(command, folder))
                 if command.line.startswith("cd "):
                     folder = folder / command.line.removeprefix("cd ")
             yield block, outputs
 
 
-def _run(command, folder, hide_gpu):
+def _run(command, folder):
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
     variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     variables["COLUMNS"] = "100"
-    if hide_gpu:
-        variables["CUDA_VISIBLE_DEVICES"] = ""
+    variables["CUDA_VISIBLE_DEVICES"] = ""  # the pages show what a machine with no GPU prints
     finished = subprocess.run(command.line, shell=True, cwd=folder, env=variables, capture_output=True, text=True)
     complaint = f"`{command.line}` exited with {finished.returncode}:\n{finished.stdout}{finished.stderr}"
     assert finished.returncode == command.status, complaint

@@ -1,23 +1,23 @@
 """Replaces the output that the tutorials and the README show with what their commands print on this machine.
 
-    PYTHONPATH=tests python -m tutorials.refresh [--only cpu|gpu|downloads] [PAGE.md ...]
+    PYTHONPATH=tests python -m tutorials.refresh [PAGE.md ...]
 
 An output that still agrees is left as it is, with its omissions. One that does not is replaced whole, so cut it short
-again if it was, and read the prose around it. Steps that need a GPU are refreshed only beside one.
+again if it was, and read the prose around it.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from tutorials.blocks import PAGES, PROMPT, parts_of, read_blocks
-from tutorials.following import agrees, follow, obstacle
+from tutorials.blocks import PAGES, PROMPT, read_blocks
+from tutorials.following import agrees, follow
 
 
-def refresh(page, part):
+def refresh(page):
     text = page.read_text()
     with tempfile.TemporaryDirectory() as folder:
-        followed = list(follow(read_blocks(text), part, Path(folder)))
+        followed = list(follow(read_blocks(text), Path(folder)))
     # From the end, so that the places of the earlier blocks stay true.
     for block, outputs in reversed(followed):
         body = ""
@@ -35,16 +35,8 @@ def refresh(page, part):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pages", nargs="*", type=Path, default=PAGES)
-    parser.add_argument("--only", choices=["cpu", "gpu", "downloads"])
-    arguments = parser.parse_args()
-    for page in arguments.pages:
-        for part in parts_of(page):
-            if arguments.only not in (None, part):
-                continue
-            if reason := obstacle(part):
-                print(f"{page.name}: the part `{part}` was not run: it {reason}")
-            else:
-                refresh(page, part)
+    for page in parser.parse_args().pages:
+        refresh(page)
 
 
 if __name__ == "__main__":

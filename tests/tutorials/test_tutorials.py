@@ -1,11 +1,9 @@
 """The tutorials and the README's example print what they show. After a change of wording, run refresh.py."""
 
 import pytest
-from tutorials.blocks import PAGES, parts_of, read_blocks
-from tutorials.following import agrees, follow, obstacle
+from tutorials.blocks import PAGES, read_blocks
+from tutorials.following import agrees, follow
 from tutorials.refresh import refresh
-
-PARTS = [pytest.param(page, part, id=f"{page.stem}-{part}") for page in PAGES for part in parts_of(page)]
 
 SMALL_PAGE = """\
 ```text file=answer.txt
@@ -24,20 +22,13 @@ $ cat answer.txt
 the sum is 40
 $ exit 3
 ```
-
-```console gpu
-$ nvidia-smi
-not run here
-```
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("page", "part"), PARTS)
-def test_each_command_prints_what_the_page_shows(page, part, tmp_path):
-    if reason := obstacle(part):
-        pytest.skip(reason)
-    for block, outputs in follow(read_blocks(page.read_text()), part, tmp_path):
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_each_command_prints_what_the_page_shows(page, tmp_path):
+    for block, outputs in follow(read_blocks(page.read_text()), tmp_path):
         for command, printed in zip(block.commands, outputs, strict=True):
             assert agrees(command.shown, printed), f"`{command.line}` printed:\n{printed}\nand not:\n{command.shown}"
 
@@ -64,13 +55,13 @@ def test_only_times_line_breaks_and_marked_omissions_may_differ(shown, printed, 
     assert agrees(shown, printed) == expected
 
 
-def test_refreshing_replaces_stale_output_and_leaves_the_steps_that_did_not_run(tmp_path):
+def test_refreshing_replaces_stale_output(tmp_path):
     page = tmp_path / "page.md"
     page.write_text(SMALL_PAGE)
-    refresh(page, "cpu")
+    refresh(page)
     assert page.read_text() == SMALL_PAGE.replace("the sum is 40", "the sum is\n42")
 
 
 def test_a_command_with_another_exit_status_fails(tmp_path):
     with pytest.raises(AssertionError, match="`exit 3` exited with 3"):
-        list(follow(read_blocks(SMALL_PAGE.replace(" exits=3", "")), "cpu", tmp_path))
+        list(follow(read_blocks(SMALL_PAGE.replace(" exits=3", "")), tmp_path))
