@@ -8,7 +8,7 @@ ticket:
 assumptions:
   - The ticket draws q, k, v and the upstream gradient on its GPU. These have other draws, and the gradient lies between -1 and 1.
   - cuDNN's backend is also selected by hand, since not every release of PyTorch chooses it.
-  - The runs that come with gemmrepro shared their GPU with other work, which may have disturbed their times.
+  - The recorded run under cuDNN 9.25.1.1 shared its GPU with other work, which may have disturbed its times.
 
 reference: attention_nan.py:reference
 shapes: {q: b h l d, k: b h l d, v: b h l d, mask: 1 1 l l}

@@ -16,7 +16,8 @@ METRICS = {"largest": "max", "mean": "mean", "summed": "sum"}
 VERSION = r"\d+\.\d(?: \(with (?:each of \d drivers|drivers? [\d., and]+)\))?"
 PLACES = (
     rf"(?:[Oo]n the H\d00(?: and the H\d00)? under CUDA {VERSION}(?:(?:, | and ){VERSION})*"
-    r"|[Ii]n all \d+ environments|[Uu]nder (?:\d+ of the \d+ releases|the one release) that a bisection tried)"
+    r"|[Ii]n all \d+ environments|[Uu]nder \d+ of the \d+ releases that a bisection tried"
+    r"|under CUDA [\d.]+ with \w+ [\d.]+\d(?: and \w+ [\d.]+\d)?)"
 )
 PARTS = {
     "WHERE": rf"{PLACES}(?:, and {PLACES})*",
@@ -155,7 +156,11 @@ class Reader:
             for gpu in re.findall(r"H\d00", gpus):
                 for version in re.findall(VERSION, versions):
                     places |= self.with_its_drivers(gpu, *version.partition(" ")[::2])
-        single = re.search(r"(\d+) of the (\d+) releases", text.replace("the one release", "1 of the 1 releases"))
+        if named := re.search(r"under CUDA ([\d.]+) with (.+)", text):
+            releases = [part.split()[1] for part in named[2].split(" and ")]
+            (place,) = [each for each in self.places if re.findall(r"\d[\d.]+", each[1]) == [named[1], *releases]]
+            return places | {place}, 0
+        single = re.search(r"(\d+) of the (\d+) releases", text)
         assert not single or int(single[2]) == len(self.places) - len(self.whole)
         return places, int(single[1]) if single else 0
 
@@ -169,7 +174,8 @@ class Reader:
 
     def assert_places(self, text, expected):
         whole = set(expected) & self.whole
-        assert self.named_places(text) == (whole, len(expected) - len(whole))
+        named = set(expected) if len(expected) - len(whole) == 1 else whole
+        assert self.named_places(text) == (named, len(expected) - len(named))
 
     def assert_points(self, text, expected):
         points = self.series[self.variant].points

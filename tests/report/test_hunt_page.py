@@ -67,3 +67,11 @@ def test_a_fault_of_a_reference_has_its_own_axes_and_what_else_it_needs():
     smallest = "1 x 1 x 9 (b x l x d), mask=window"
     assert f"smallest  {smallest}\n" in hunt_summary(found, Path())
     assert f"The smallest is {smallest}." in hunt_page([MachineHunts.of([(found, Path())], [])], ["new"])
+
+
+def test_the_stored_hunt_of_an_h100_has_the_nan_of_cudnn_and_what_a_broken_search_had_found():
+    stored = Hunt.read(Path(__file__).parents[1] / "releases/format-3/stock-hunt.json")
+    (fault,) = [each for each in stored.faults if "`q.grad`. Elements are NaN" in each.cause]
+    assert fault.call["s"] == 64 and "cudnn" in fault.kernel
+    assert [len(each.faults) for each in stored.searches if each.status == "broken"] == [3, 0]
+    assert len(stored.faults) == 29 and all(each.name in hunt_summary(stored, Path()) for each in stored.faults)

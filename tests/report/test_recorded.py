@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -45,32 +46,38 @@ def test_each_ticket_has_its_verdict():
 
 def test_attention_gives_nan_for_dq_alone_and_both_controls_avoid_it():
     found, rows = recorded("attention-nan")
-    later_cudnn = "13.0+torch-2.11.0+cudnn-9.25.1.1"
-    assert statuses(found) == {"12.0": "not-run", "host": "reproduced", later_cudnn: "reproduced"}
+    earlier = {"12.4": "9.1.0"} | dict.fromkeys(("12.6", *DRIVERS), "9.5.1")
+    cudnn = earlier | {"host": "9.19.0", "13.0+torch-2.11.0+cudnn-9.25.1.1": "9.25.1"}
+    assert statuses(found) == {"12.0": "not-run"} | dict.fromkeys(cudnn, "reproduced")
     for row in (row for row in rows if row["status"] == "ok"):
         length = json.loads(row["sizes"])["l"]
-        is_faulty = length % 128 == 64 and not row["control"] and not row["variant"]
+        # Before 2.11, PyTorch takes cuDNN only when it is told to. That cuDNN is wrong at a length of 65 too.
+        is_earlier = row["toolkit"] in earlier
+        uses_cudnn = row["implementation"].startswith("cudnn") if is_earlier else row["control"] != "no-cudnn"
+        is_at_risk = length % 128 != 0 if is_earlier else length % 128 == 64
+        is_faulty = uses_cudnn and is_at_risk and not row["control"] and not row["variant"]
         wrong = {each["name"] for each in json.loads(row["outputs"]) if each["verdict"] != "rounding"}
         assert (wrong, row["non_finite"]) == (({"q.grad"}, length * 64) if is_faulty else (set(), 0))
-        assert any("cudnn" in name for name in row["kernels"]) == (row["control"] != "no-cudnn")
+        assert any("cudnn" in name for name in row["kernels"]) == uses_cudnn
         loaded = {each["name"]: each["version"] for each in row["libraries"]}
-        assert loaded["cudnn"] == ("9.19.0" if row["toolkit"] == "host" else "9.25.1")
+        assert loaded["cudnn"] == cudnn[row["toolkit"]]
     assert {(trial.control, trial.effect) for trial in found.trials} == {
         ("no-cudnn", "removes"),
         ("is-causal", "removes"),
     }
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "attention-nan"])  # whose toolkits are above
-def test_every_product_ran_in_each_toolkits_container_with_its_torch(name):
+@pytest.mark.parametrize("name", CASES)
+def test_every_case_ran_in_each_toolkits_container_with_its_torch(name):
     _, rows = recorded(name)
     assert {row["toolkit"] for row in rows} >= {"12.0", "12.4", "12.6", *DRIVERS, "host"}
     assert not [row for row in rows if row["status"] == "not-run"]
     for row in rows:
         if row["origin"] == "measured" and row["toolkit"] != "host":
             assert row["container"].startswith("apptainer:")
-        if row["origin"] == "measured" and row["backend"] == "torch":
-            release = {"12.4": "2.6.0", "12.6": "2.7.1", "host": "2.11.0"}[row["toolkit"].partition("+")[0]]
+        if row["origin"] == "measured" and row["backend"] in ("torch", "python"):
+            releases = {"12.4": "2.6.0", "12.6": "2.7.1", "13.0": "2.11.0", "host": "2.11.0"}
+            release = releases[row["toolkit"].partition("+")[0]]
             assert any(each["name"] == "torch" and each["version"].startswith(release) for each in row["libraries"])
 
 
@@ -82,7 +89,11 @@ def test_neither_driver_changed_a_bit_and_nothing_else_differed():
     ]
     for step in totals:
         rows = [row for name in CASES for row in recorded(name)[1] if row["toolkit"] == step.after.toolkit]
-        assert (step.changed, step.outputs) == (0, sum(row["origin"] == "measured" for row in rows))
+        bits = defaultdict(set)  # of each job's repeats, which differ where a backward pass adds with atomics
+        for row in (row for row in rows if row["origin"] == "measured"):
+            bits[row["case"], row["point"], row["implementation"]].add(row["output_sha256"])
+        assert (step.changed, step.outputs) == (0, sum(len(each) == 1 for each in bits.values()))
+        assert len(bits) - step.outputs == 1
     assert not any(step.also_differs for name in CASES for step in recorded_findings(name).steps)
 
 
