@@ -78,6 +78,7 @@ def test_liger_group_norm(liger):
     hunt(kernel, lambda x, weight, bias: F.group_norm(x, 2, weight, bias, EPS), shapes, dtype="fp32", gradients=True)
 
 
+@known("the backward pass rounds its sum and its difference to bf16")
 def test_liger_softmax(liger):
     hunt(liger.liger_softmax, lambda x: x.softmax(-1), ROWS, sizes=WIDTHS, gradients=True)
 

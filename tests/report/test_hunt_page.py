@@ -74,4 +74,4 @@ def test_the_stored_hunt_of_an_h100_has_the_nan_of_cudnn_and_what_a_broken_searc
     (fault,) = [each for each in stored.faults if "`q.grad`. Elements are NaN" in each.cause]
     assert fault.call["s"] == 64 and "cudnn" in fault.kernel
     assert [len(each.faults) for each in stored.searches if each.status == "broken"] == [3, 0]
-    assert len(stored.faults) == 29 and all(each.name in hunt_summary(stored, Path()) for each in stored.faults)
+    assert len(stored.faults) == 30 and all(each.name in hunt_summary(stored, Path()) for each in stored.faults)
