@@ -5,7 +5,9 @@ import multiprocessing
 import os
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -28,17 +30,24 @@ _TRITON_PROCESSES = 10
 _CUBLAS_PROCESSES = 3
 
 
-def collect(corpus: Path, products: list[Product], seconds: float, cutlass: Path) -> None:
-    """A product that kills its process is recorded as failed, and a new process takes the rest."""
+Run = Callable[[Any], dict[str, Any]]  # makes a product or a fused call, saves its output, and gives its record
+
+
+def collect_products(corpus: Path, products: list[Product], seconds: float, cutlass: Path) -> None:
+    collect(corpus, _queues(products), seconds, partial(_run, corpus, cutlass=cutlass))
+
+
+def collect(corpus: Path, queues: list[list[Any]], seconds: float, run: Run) -> None:
+    """Each queue has a process. A call that kills it is recorded as failed, and a new process takes the rest."""
     (corpus / "outputs").mkdir(parents=True)
     deadline, context, running = time.monotonic() + seconds, multiprocessing.get_context("fork"), {}
 
-    def start(queue: list[Product], done: Any) -> None:
-        process = context.Process(target=_work, args=(corpus, queue, done, cutlass), daemon=True)
+    def start(queue: list[Any], done: Any) -> None:
+        process = context.Process(target=_work, args=(corpus, queue, done, run), daemon=True)
         process.start()
         running[process.sentinel] = process, queue, done
 
-    for queue in _queues(products):
+    for queue in queues:
         start(queue, context.RawValue("i", 0))
     while running and (left := deadline - time.monotonic()) > 0:
         for sentinel in wait(list(running), left):
@@ -68,12 +77,12 @@ def _queues(products: list[Product]) -> list[list[Product]]:
     return list(queues.values())
 
 
-def _work(corpus: Path, queue: list[Product], done: Any, cutlass: Path) -> None:
+def _work(corpus: Path, queue: list[Any], done: Any, run: Run) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     for product in queue[done.value :]:
         try:
-            record = _run(corpus, product, cutlass)
+            record = run(product)
         except Exception as error:
             if "CUDA error" in str(error):  # the context may be beyond use
                 print(f"{product}: {error}", flush=True)
@@ -83,7 +92,7 @@ def _work(corpus: Path, queue: list[Product], done: Any, cutlass: Path) -> None:
         done.value += 1
 
 
-def _write(corpus: Path, product: Product, record: dict[str, Any]) -> None:
+def _write(corpus: Path, product: Any, record: dict[str, Any]) -> None:
     line = json.dumps({"version": 2, "product": asdict(product)} | record) + "\n"
     with (corpus / f"{product.family}.jsonl").open("ab", buffering=0) as file:
         file.write(line.encode())

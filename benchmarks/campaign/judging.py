@@ -3,10 +3,12 @@
 import multiprocessing
 import random
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import corpus
 import numpy as np
@@ -30,13 +32,17 @@ class Answer:
     replayed: bool = False
 
 
-def judge_all(folder: Path, records: list[Record], jobs: int, seconds: float) -> dict[str, Answer]:
-    """The order is shuffled, so that a run that is out of time has judged a fair sample."""
+def judge_products(folder: Path, records: list[Record], jobs: int, seconds: float) -> dict[str, Answer]:
     waiting = [record for record in records if not record.failed and not record.is_harmless]
+    return judge_all(partial(_judge, folder), waiting, jobs, seconds)
+
+
+def judge_all(judge: Callable[[Any], Any], waiting: list[Any], jobs: int, seconds: float) -> dict[str, Any]:
+    """The order is shuffled, so that a run that is out of time has judged a fair sample."""
     random.Random(0).shuffle(waiting)
     deadline, answers = time.monotonic() + seconds, {}
     with multiprocessing.get_context("fork").Pool(jobs) as pool, suppress(multiprocessing.TimeoutError):
-        arriving = pool.imap_unordered(partial(_judge, folder), waiting)
+        arriving = pool.imap_unordered(judge, waiting)
         for _ in waiting:
             answer = arriving.next(max(deadline - time.monotonic(), 0))
             answers[answer.name] = answer

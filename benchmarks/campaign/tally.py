@@ -1,7 +1,7 @@
 """Counts both kinds of mistake, and lists each one."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from corpus import Record
 from faults import FAULTS
@@ -95,8 +95,8 @@ def summary(records: list[Record], answers: dict[str, Answer]) -> str:
         "Ran on": "; ".join(sorted({f"{record.device}, {record.software}" for record in records if record.device})),
     }
     parts = [
-        _table("Healthy outputs", families | {"all": healthy}, _HEALTHY_COLUMNS),
-        _table("Faulty outputs", kinds | {"all": faulty}, _FAULTY_COLUMNS),
+        table("Healthy outputs", families | {"all": healthy}, _HEALTHY_COLUMNS),
+        table("Faulty outputs", kinds | {"all": faulty}, _FAULTY_COLUMNS),
         "".join(f"- {label}: {value}\n" for label, value in counts.items()),
     ]
     return "\n".join(parts)
@@ -123,7 +123,7 @@ def _results(records: list[Record], answers: dict[str, Answer]) -> list[Result]:
     return [Result(record, answers[record.product.name]) for record in records if record.product.name in answers]
 
 
-def _table(title: str, rows: dict[str, list[Result]], columns: dict[str, Column]) -> str:
+def table(title: str, rows: dict[str, list[Any]], columns: dict[str, Any]) -> str:
     lines = [[title, *columns], ["---"] * (len(columns) + 1)]
     for label, results in rows.items():
         lines.append([label, *(_share(map(column, results)) for column in columns.values())])

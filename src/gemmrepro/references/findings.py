@@ -14,7 +14,7 @@ from gemmrepro.references.causes import cause_of_excess, cause_under_noise, give
 from gemmrepro.references.graph import Node
 from gemmrepro.references.inquiry import OutputInquiry
 from gemmrepro.references.lines import described, format_name
-from gemmrepro.references.narrower import Narrowing, hidden_narrowing, narrowings
+from gemmrepro.references.narrower import Narrowing, has_size_of_narrow_sums, hidden_narrowing, narrowings
 from gemmrepro.references.patterns import pattern_of
 from gemmrepro.references.seen_keys import keys_seen
 from gemmrepro.references.special_values import about_special_values, only_blind_queries
@@ -108,6 +108,7 @@ def _about_loud_error(
         return Conclusion("defect", [reason("zeros")])
     # Lines that are too loud, with no element that is, may come from equal values that round alike.
     needs_cause = whole.yardstick.worst_element(whole.departure) <= thresholds.TOO_LOUD
+    needs_cause = needs_cause or has_size_of_narrow_sums(inquiry)
     if not explain and not needs_cause:
         return Conclusion("defect", [reason("too-large")])
     if blind := only_blind_queries(whole):

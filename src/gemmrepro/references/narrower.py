@@ -31,7 +31,7 @@ from gemmrepro.references.yardstick import Yardstick
 _RUNS_OF_A_VALUE = 8
 _MOST_REPLAYED = 3  # roundings that are tried together
 _TERMS_IN_A_STEP = (16, 1)  # that a tensor core, or a plain loop, adds before it rounds to a narrow accumulator
-_USUAL_PARTS = (4, 32)  # into which a kernel cuts a long sum
+_USUAL_PARTS = (2, 4, 32)  # into which a kernel cuts a long sum
 
 
 class Site(NamedTuple):
@@ -69,6 +69,16 @@ def narrowings(inquiry: OutputInquiry, allow: Collection[str]) -> list[Narrowing
         return found
     # Other kinds only have an error of the same size, so they are no match for a rounding that shows.
     return [each for each in found if each.is_shown or set(each.steps) <= allowed]
+
+
+def has_size_of_narrow_sums(inquiry: OutputInquiry) -> bool:
+    """Though it is not spread as theirs is. Where some of a short sum's additions are exact, such an error is uneven."""
+    kinds = [precision for steps, precision in _kinds(inquiry, set()) if precision.terms_in_partial]
+    return any(
+        yardstick.loudness(inquiry.departure).passes
+        and inquiry.yardstick.could_come_from(inquiry.departure, yardstick.errors)
+        for yardstick in map(inquiry.yardstick_of, kinds)
+    )
 
 
 def _kinds(inquiry: OutputInquiry, allowed: set[str]) -> list[tuple[list[Narrow], Precision]]:
