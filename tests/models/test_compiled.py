@@ -56,6 +56,19 @@ def test_the_backward_pass_is_judged(wrong, verdict):
     assert of_compiled_code(recording) == [(False, "rounding"), (True, verdict)]
 
 
+@pytest.mark.parametrize(("wrong", "verdict"), [(torch.tanh, "rounding"), (torch.sin, "defect")])
+def test_a_deep_graph_is_held_to_its_own_error_as_written(wrong, verdict):
+    def deep(x):
+        for weight in weights:
+            x = x + torch.tanh(x @ weight)
+        return x
+
+    weights = [torch.randn(32, 32) / 8 for _ in range(16)]
+    with gemmrepro.capture() as recording:
+        torch.compile(deep, backend=confusing(torch.tanh, wrong))(torch.randn(8, 32))
+    assert of_compiled_code(recording) == [(False, verdict)]
+
+
 def test_what_it_writes_in_place_is_judged_and_written_once():
     def update(state, x):
         state.mul_(0.5).add_(x.tanh())

@@ -1,14 +1,19 @@
 """One call that is no matrix product, held to its reference."""
 
+from dataclasses import replace
+
 import torch
 
 from gemmrepro.core.formats import FORMATS, canonical
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.models.first_look import passed_at_first_look
+from gemmrepro.models.first_look import as_good_as_written, passed_at_first_look
 from gemmrepro.models.product.judging import Captured
 from gemmrepro.models.seen import SeenOperator, outside_the_model
+from gemmrepro.references.playing import Unfollowed
 from gemmrepro.references.verdict import judge
+
+_NO_EXACT_VALUE = "it has no exact value, because of {}"
 
 
 def judge_operator(call: SeenOperator) -> Captured:
@@ -23,11 +28,17 @@ def judge_operator(call: SeenOperator) -> Captured:
 def _judged_fully(call: SeenOperator) -> Judgement:
     try:
         with outside_the_model():
+            passed = {} if call.func else as_good_as_written(call)
+            if passed.keys() == call.outputs.keys():
+                return max(passed.values(), key=lambda each: each.errors.relative)
+            call = replace(call, outputs={name: x for name, x in call.outputs.items() if name not in passed})
             judgement = judge(call.outputs, call.expected, call.args, call.kwargs, allow=call.allowed)
+    except Unfollowed as error:
+        raise InputError(_NO_EXACT_VALUE.format(error.operator)) from None
     except torch.OutOfMemoryError:
         raise InputError("its exact value does not fit in memory") from None
     except (RuntimeError, TypeError, IndexError, AssertionError) as error:  # the model must go on all the same
         raise InputError(f"its reference raised {type(error).__name__}: {error!s:.100}") from None
     if unfollowed := [each for each in judgement.reasons if each.code == "unfollowed"]:
-        raise InputError(f"it has no exact value, because of {unfollowed[0].fields['operator']}")
+        raise InputError(_NO_EXACT_VALUE.format(unfollowed[0].fields["operator"]))
     return judgement

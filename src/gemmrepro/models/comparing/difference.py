@@ -220,7 +220,9 @@ def _reason(culprit: Culprit) -> str:
         return ", and ".join(only) if is_telling else f"the runs compute different things{size}"
     if argument.values:
         left, right = ("its default" if x is None else x for x in argument.values)
-        return f"`{argument.name}` of {culprit.operator} is {left} on the left and {right} on the right"
+        # PyTorch calls the operands of its arithmetic so.
+        subject = "the constant" if argument.name in ("self", "other") else f"`{argument.name}`"
+        return f"{subject} of {culprit.operator} is {left} on the left and {right} on the right"
     subjects = {
         "weight": f"`{argument.name}`",
         "mask": f"the mask that {culprit.operator} takes",
