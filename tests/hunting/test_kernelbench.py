@@ -134,3 +134,8 @@ def test_bad_files_and_sizes_are_named(files, tmp_path):
             hunt(*arguments, **keywords)
     with pytest.raises(InputError, match=r"candidate\.py cannot be run: SyntaxError"):
         hunt(*files("("))
+
+
+def test_a_problem_past_the_limit_of_a_search_s_work_is_still_checked(files, monkeypatch):
+    monkeypatch.setattr("gemmrepro.hunting.reference.operation._MOST_ELEMENTS", 100)
+    hunt(*files()).assert_none()

@@ -2,7 +2,9 @@
 
 import re
 from random import Random
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,8 @@ import torch.nn.functional as F
 import gemmrepro
 from gemmrepro.errors import InputError
 from gemmrepro.hunting.reference.operation import HuntedReference
+from gemmrepro.hunting.running import CallResult
+from gemmrepro.hunting.trials import SearchSettings, Trials
 
 ROWS = {"shapes": {"x": "rows d"}, "sizes": {"rows": range(1, 41), "d": range(1, 141)}}
 NORM = ROWS | {"shapes": {"x": "rows d", "weight": "d"}}
@@ -313,3 +317,12 @@ def test_the_work_of_a_reference_counts_its_terms():
 def test_an_output_of_truth_values_is_judged():
     hunt(lambda x: x > 0, lambda x: x > 0, ROWS, 32).assert_none()
     assert hunt(lambda x: x > 0.5, lambda x: x > 0, ROWS, 20).faults
+
+
+def test_a_failure_that_repeats_bit_for_bit_is_judged_once():
+    hunted = HuntedReference(softmax, ROWS)
+    point = hunted.space.smallest_point.having(rows=4, d=32)
+    trials = Trials(lambda _: CallResult("ran", np.ones((4, 32), np.float16)), hunted, SearchSettings())
+    with mock.patch.object(hunted, "assess", wraps=hunted.assess) as assess:
+        assert all(trials.attempt(each).wrong for each in (point, point, point.with_next_data()))
+    assert assess.call_count == 2

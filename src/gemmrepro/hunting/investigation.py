@@ -7,6 +7,7 @@ thing.
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import islice
 from random import Random
 from typing import NamedTuple
 
@@ -166,8 +167,9 @@ class Investigator:
             return True
         if is_intermittent and _is_gross(failure):
             return True
-        others = [self._attempt(failure.point.with_next_data(step)) for step in range(1, _OTHER_DATA + 1)]
-        return sum(bool(tried and tried.wrong) for tried in others) > _OTHER_DATA / 2
+        others = (self._attempt(failure.point.with_next_data(step)) for step in range(1, _OTHER_DATA + 1))
+        majority = _OTHER_DATA // 2 + 1
+        return len(list(islice((tried for tried in others if tried and tried.wrong), majority))) == majority
 
     def _set_aside(self, failure: ConfirmedFailure) -> None:
         """A crash that did not come again accuses nobody, but a kernel that may crash at times has not passed."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from gemmrepro.core.formats import Array
+from gemmrepro.core.hashing import bytes_sha256
 from gemmrepro.hunting.autotuners import Autotuners
 from gemmrepro.hunting.operation import HuntedOperation
 from gemmrepro.hunting.oracle import Assessment
@@ -76,6 +77,7 @@ class Trials:
         self._run = run
         self._outcomes: set[int] = set()  # as hashes
         self._shapes: set[tuple[int, ...]] = set()  # that were tried
+        self._last_failure: tuple[SearchPoint, str, Assessment] | None = None
         self._judged_outputs = 0
         self._judging_seconds = 0.0
         self._started = time.monotonic()
@@ -106,8 +108,8 @@ class Trials:
 
     @property
     def has_slow_planner(self) -> bool:
-        """Whether each shape takes long though nothing is compiled, as where a library builds a plan for it."""
-        is_slow = self.running_seconds > _SLOW_SHAPE * len(self._shapes)
+        """Whether much of the time goes to new shapes though nothing is compiled, as where a library plans each."""
+        is_slow = self.running_seconds > max(_SLOW_SHAPE * len(self._shapes), _HARMLESS_SHARE * self.seconds)
         return not self.settings.compiles and self.is_timed and is_slow
 
     def can_compile(self, share: float) -> bool:
@@ -198,8 +200,13 @@ class Trials:
         return result
 
     def _assessed(self, point: SearchPoint, out: Array) -> Assessment:
+        """A failure is made again to see whether it repeats. The same bits need no second judgement."""
+        if self._last_failure and self._last_failure[:2] == (point, bytes_sha256(out)):
+            return self._last_failure[2]
         started = time.monotonic()
         assessment = self.hunted.assess(point, out)
+        if assessment.decision == "fail":
+            self._last_failure = point, bytes_sha256(out), assessment
         if assessment.needed_judge and not point.exact:
             self._judged_outputs += 1
             self._judging_seconds += time.monotonic() - started

@@ -8,7 +8,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from random import Random
 from typing import Any
 
@@ -115,7 +115,12 @@ class HuntedReference(HuntedOperation):
 
     def admits(self, point: SearchPoint) -> bool:
         far = [name for name, kinds in self.arguments.kinds.items() if kinds[point[f"data_{name}"]].is_far]
-        return len(far) < 2 and self._runs.growth.elements(point.values) <= _MOST_ELEMENTS
+        return len(far) < 2 and self._runs.growth.elements(point.values) <= self._most_elements
+
+    @cached_property
+    def _most_elements(self) -> float:
+        """Where the user's sizes leave no smaller call, the limit gives way. Otherwise nothing would be searched."""
+        return max(_MOST_ELEMENTS, self._runs.growth.elements(self._runs.first[0].values))
 
     def why_void(self, point: SearchPoint) -> str:
         return self._runs.why_void(point)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -199,6 +200,8 @@ def _run_share(tasks: Sequence[Task], budget: Budget, deadline: float, pipe: Con
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     faulthandler.enable()  # so that a crash says where it was
     threadpool_limits(1)
+    if all(task.target.is_stock for task in tasks):
+        warnings.simplefilter("ignore")  # PyTorch's remarks on our own references are of no use to the user
     programs = {task.target.program.key: task.target.program for task in tasks}
     launches = {task.target.program.key: replace(task.launch, env=task.launch.env | {HUNTING: "1"}) for task in tasks}
     with (
