@@ -299,6 +299,11 @@ def test_bad_arguments_are_named(keywords, message):
 
 
 @pytest.mark.slow
+def test_a_misspelt_keyword_gets_a_guess():
+    with pytest.raises(TypeError, match=r"'gradient' \(did you mean gradients\?\)"):
+        hunt(softmax, softmax, ROWS, gradient=True)
+
+
 def test_a_fault_is_saved_as_a_case_that_fails(tmp_path):
     from commandline import gemmrepro as command
 

@@ -3,7 +3,6 @@
 import json
 import sys
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -30,7 +29,7 @@ def bisect(
 ) -> None:
     """Find the first release of a library under which a case's symptom shows, or is gone."""
     project = Project.load()
-    loaded = load_case(project.cases.get(case, Path(case)))
+    loaded = load_case(project.case_file(case))
     if isinstance(machine := examine(), str):
         raise InputError(f"bisect needs a GPU, but {machine}")
     seeks_fix = parse(bad) < parse(good)

@@ -27,7 +27,8 @@ def evidence(
     ] = False,
 ) -> None:
     """Write one case's zip and reply. It is run first, unless `gemmrepro run` has run it as it is now."""
-    project, case = Project.load(), load_case(file)
+    project = Project.load()
+    case = load_case(project.case_file(file))
     results = Path("results/single", case.name)
     runs = _standing(project, case, results)
     modelled = {stored.machine == MODELLED for stored in runs if _ran(stored)}

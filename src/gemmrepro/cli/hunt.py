@@ -93,7 +93,7 @@ def hunt(
         limits |= HUGE_STRIDES
 
     if file is not None:
-        case = load_case(file)
+        case = load_case(Project.load().case_file(file))
         name, targets = case.name, targets_of(case, limits)
     elif limits:
         raise InputError("each stock search has its own sizes and layouts; to choose them, write a case")

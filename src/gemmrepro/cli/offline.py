@@ -35,7 +35,7 @@ def pack(
 ) -> None:
     """Pack jobs for a GPU machine with no network and no gemmrepro."""
     project = Project.load()
-    loaded = [load_case(project.cases.get(each, Path(each))) for each in dict.fromkeys(cases or project.cases)]
+    loaded = [load_case(project.case_file(each)) for each in dict.fromkeys(cases or project.cases)]
     if not loaded or len({case.name for case in loaded}) < len(loaded):
         raise InputError("a pack needs at least one case, and no two of the same name")
     capabilities = _words(capability) or CAPABILITIES

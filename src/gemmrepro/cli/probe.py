@@ -23,7 +23,7 @@ Toolkit = Annotated[str, typer.Option(help="A locked toolkit, in place of this m
 
 def probe(file: CaseArgument, implementation: Implementation = None, at: At = None, toolkit: Toolkit = HOST) -> None:
     """Run a case's implementations on inputs that cannot round, and find any lost or repeated k."""
-    case = load_case(file)
+    case = load_case(Project.load().case_file(file))
     if not isinstance(case.series[0].problem, Problem):
         raise InputError(
             f"{file}: a probe needs inputs that cannot round, and only a matrix product has those. "

@@ -123,7 +123,7 @@ def _run_one(project: Project, entry: Entry, folder: Path, toolkit: str, in_full
     file, report = Path(entry.file), folder / "report.html"
     if file.is_dir():
         raise InputError(f"{file}: there is no .yaml file in this folder")
-    case = load_case(file)
+    case = load_case(project.case_file(file))
     require_ours(report, marked_with(_PAGE_MARK))
     made, (results, comparisons) = run_and_tabulate(project, case, folder, toolkit)
     if error := made.import_error(f"{file}: "):

@@ -28,7 +28,7 @@ def shrink(
     seconds: Annotated[float, typer.Option(min=0, help="Stop then, and write the smallest so far.")] = 120,
 ) -> None:
     """Reduce a failing case to a small shape and simple data that fail the same way."""
-    case = load_case(file)
+    case = load_case(Project.load().case_file(file))
     chosen, reasons = subjects(case, implementation, at), {}
     with (
         started_workers(Project.load(), case, toolkit, chosen) as running,

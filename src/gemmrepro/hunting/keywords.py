@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from difflib import get_close_matches
 from typing import Any
 
 from gemmrepro.core.formats import canonical
@@ -16,7 +17,9 @@ read_gap = partial(whole_number, least=0, most=MOST_EXTRA)
 
 def refuse_others(given: Mapping[str, Any], known: tuple[str, ...]) -> None:
     if unexpected := given.keys() - set(known):
-        raise TypeError(f"unexpected argument {min(unexpected)!r}; docs/hunting.md lists those that the search takes")
+        name = min(unexpected)
+        guess = "".join(f" (did you mean {each}?)" for each in get_close_matches(name, known, 1))
+        raise TypeError(f"unexpected argument {name!r}{guess}; docs/hunting.md lists those that the search takes")
 
 
 def read_multiple(given: Mapping[str, Any]) -> int:

@@ -77,6 +77,7 @@ def _jinja() -> Environment:
         "thousands": "{:,}".format,
     }
     jinja.globals |= {"LIBRARY_NAMES": environments.LIBRARY_NAMES, "MOST_LISTED": MOST_LISTED, "AXES": PRODUCT.axes}
+    jinja.globals["is_of_a_product"] = lambda axes: {"m", "n", "k"} <= set(axes) <= {*PRODUCT.axes, "sparsity"}
     jinja.globals |= {
         "replay_hides_split": replay_hides_split,
         "digits_of": digits_of,

@@ -13,6 +13,8 @@ from gemmrepro.pipeline.cases.case import load_case
 from gemmrepro.pipeline.runner.inputs import Inputs
 from gemmrepro.pipeline.runner.jobs import JobList
 from gemmrepro.pipeline.runner.request import laid_out
+from gemmrepro.pipeline.toolkits.project import Project
+from gemmrepro.report.wording import say
 
 MASK = {"mask": {"dtype": "bool"}}
 
@@ -112,6 +114,9 @@ def test_an_axis_that_the_order_leaves_out_repeats(tmp_path):
             {"implementations": {"mine": {"backend": "cublas"}}, "controls": None},
             "`cublas` computes only matrix products; use python or attached",
         ),
+        ({"version": 2}, "version: such a file needs version 3, not 2"),
+        ({"inputs": "attention.py:causal"}, "inputs: give only the name of a function"),
+        ({"implementations": {"mine": {"file": "attention.py"}}}, "implementations.mine: it needs a `backend`, one of"),
         ({"problem": {"m": 1}}, "give `problem` for a matrix product, or `reference` and `shapes`, not both"),
     ],
 )
@@ -119,6 +124,19 @@ def test_a_mistake_names_its_field(tmp_path, changes, message):
     with pytest.raises(InputError) as raised:
         load_case(write_case(tmp_path, **changes))
     assert message in str(raised.value)
+
+
+def test_a_case_goes_by_its_name_though_the_config_leaves_it_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = write_case(Path("config/cases"))
+    Path("config/config.yaml").write_text("toolkits: [host]\ncases: []\n")
+    assert Project.load().case_file("attention").samefile(path)
+    done = gemmrepro("pack", "atention")
+    assert done.status == 2 and "no case of that name; the project's cases are attention" in done.text
+
+
+def test_an_axis_keeps_the_users_own_spelling():
+    assert say("phrases.shape", {"n": 4, "v": 10}) == "n = 4, v = 10"
 
 
 def test_a_product_takes_no_booleans(tmp_path):

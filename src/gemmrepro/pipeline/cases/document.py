@@ -75,6 +75,8 @@ def validate_document(data: dict[str, Any], model: type[Model], path: Path) -> M
         found = next((each for each in known if str(data["version"]) in (str(each), f"{each}.0")), None)
         if found is None:
             versions = " or ".join(map(str, known))
+            if data["version"] in range(1, min(known)):
+                raise InputError(f"{path}: version: such a file needs version {versions}, not {data['version']}")
             raise InputError(
                 f"{path}: version: this release reads version {versions}, not {data['version']}; upgrade it"
             )
@@ -141,6 +143,9 @@ def _explain(error: ErrorDetails, annotation: Any) -> str:
         allowed = sorted(fields, key=lambda name: not fields[name].is_required())
         guess = "".join(f" (did you mean {name}?)" for name in difflib.get_close_matches(path[-1], allowed, 1))
         message = f"unknown field{guess}; allowed: {', '.join(allowed)}"
+    elif error["type"] == "union_tag_not_found":
+        backends = [name for model in models for name in get_args(_type(model, "backend"))]
+        message = f"it needs a `backend`, one of {', '.join(backends)}"
     elif error["type"] != "value_error" and isinstance(error["input"], str | int | float) and not _PRIVATE & set(path):
         message += f", not {error['input']!r:.60}"
     return f"{'.'.join(path)}: {message}" if path else message

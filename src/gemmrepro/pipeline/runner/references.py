@@ -86,7 +86,8 @@ class CodedReference(Operation[ReferenceCall]):
         if list(found.items()) != list(stated.items()):
             raise InputError(
                 f"{code.file}: {code.function}() returns {_spelled(found)}, but the case expects {_spelled(stated)}; "
-                "give each one's shape and dtype in the case's `outputs`"
+                "give each one's shape and dtype in the case's `outputs`, "
+                "as in `outputs: {out: {shape: b l, dtype: fp32}}`, with `shape: []` for one number"
             )
 
     def make_input(self, call: ReferenceCall, function: str, name: str) -> Array | None:

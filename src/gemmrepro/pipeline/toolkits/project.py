@@ -20,6 +20,8 @@ from gemmrepro.pipeline.toolkits.lock import Lock, ToolkitLock
 # Carries Snakemake's `--config` to the commands that its rules start, and to no later command.
 OVERRIDES = "GEMMREPRO_OVERRIDES"
 
+_CASES = "config/cases"
+
 
 def shipped() -> Path:
     """The project that `gemmrepro init` copies: inside the wheel, or the checkout itself."""
@@ -59,12 +61,24 @@ class Project:
     @cached_property
     def cases(self) -> dict[str, Path]:
         """The files of the cases to run, by name."""
-        folder = self.root / "config/cases"
-        found = {path.stem: path for path in sorted(folder.glob("[!.]*")) if path.suffix in (".yaml", ".yml")}
+        folder, found = self.root / _CASES, self._case_files
         for name in self.config.cases or []:
             if name not in found:
                 raise InputError(f"config/config.yaml: cases: no {name}.yaml in {folder}; allowed: {', '.join(found)}")
         return found if self.config.cases is None else {name: found[name] for name in self.config.cases}
+
+    def case_file(self, given: str | Path) -> Path:
+        """A file, or the name of any case in the project, whether or not the config lists it."""
+        path = self._case_files.get(str(given), Path(given))
+        if not path.exists():
+            names = f"; the project's cases are {', '.join(self._case_files)}" if self._case_files else ""
+            raise InputError(f"{given}: there is no such file, and no case of that name{names}")
+        return path
+
+    @cached_property
+    def _case_files(self) -> dict[str, Path]:
+        paths = sorted((self.root / _CASES).glob("[!.]*"))
+        return {path.stem: path for path in paths if path.suffix in (".yaml", ".yml")}
 
     @cached_property
     def machines(self) -> list[Machine]:

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, JsonValue, StringConstraints, field_validator, model_validator
 
 from gemmrepro.core.formats import FORMATS, is_integer
 from gemmrepro.pipeline.backends.base import CaseFile
@@ -39,7 +39,7 @@ class ReferenceFile(Section):
         file, colon, function = value.rpartition(":")
         if not colon:
             raise ValueError("give the file and the function, as in `attention.py:reference`")
-        return {"file": file.strip(), "function": function.strip()}
+        return {"file": file.strip(" :"), "function": function.strip()}
 
     @model_validator(mode="after")
     def _is_source(self) -> Self:
@@ -83,6 +83,13 @@ class ReferenceDocument(CaseDocument):
     data: dict[Identifier, ArgumentSource] = Field({}, description="Each tensor's values, format and layout.")
     variants: dict[Name, ReferenceVariant] = Field({}, max_length=16)
     models: dict[Name, dict[Name, str]] = Field({}, max_length=0, description="Only a product has plans to replay.")
+
+    @field_validator("inputs", mode="before")
+    @classmethod
+    def _is_only_a_name(cls, value: Any) -> Any:
+        if isinstance(value, str) and ":" in value:
+            raise ValueError("give only the name of a function, which must be in the reference's file")
+        return value
 
     def axes_of(self, variant: str, path: Path) -> dict[str, list[int]]:
         sizes = self._as_in(variant).sizes
