@@ -1,8 +1,4 @@
-"""Two quick ways in which a call passes without the judge. Neither ever fails one.
-
-Most of a model's operators give their exact value, rounded once, and one call in fp64 shows that. And a whole compiled
-model is as a rule no further from its exact value than its graph is, when PyTorch runs that as it is written.
-"""
+"""Most of a model's operators give their exact value, rounded once. One call in fp64 shows that."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,25 +7,18 @@ from typing import Any
 
 import torch
 
-from gemmrepro.judge import thresholds
 from gemmrepro.judge.judgement import Errors, Judgement, reason
 from gemmrepro.judge.wording import worded
 from gemmrepro.models.operators import kind_of
 from gemmrepro.models.seen import SeenOperator
 from gemmrepro.models.separation import FLOATS, Separation, separation
-from gemmrepro.references.calling import Invocation, mapped
-from gemmrepro.references.graph import steps_to, wide_dtype
-from gemmrepro.references.operators import PRODUCTS
+from gemmrepro.references.calling import mapped
+from gemmrepro.references.graph import wide_dtype
 from gemmrepro.references.outputs import Named
-from gemmrepro.references.playing import play
-from gemmrepro.references.recording import record
 
 # Elements at a time. A CPU gains from staying in its cache, and a GPU from few launches.
 _PIECE_ON_CPU, _PIECE_ELSEWHERE = 1 << 16, 1 << 25
 _WIDENED = (torch.Tensor, torch.dtype)
-_DEEP = 16  # products, which is about two layers of a transformer
-# Times the largest error as written. Among a real model's gradients, healthy compiled code was measured to reach 3.
-_HIGHER = 6
 
 
 def passed_at_first_look(call: SeenOperator) -> Judgement | None:
@@ -49,22 +38,6 @@ def passed_at_first_look(call: SeenOperator) -> Judgement | None:
             return None
     errors = Separation.total(parts).errors()
     return replace(_passed(bool(errors.misrounded)), errors=errors, name=name)
-
-
-def as_good_as_written(call: SeenOperator) -> dict[str, Judgement]:
-    """Those outputs of a deep reference that pass so. The judge sees finer faults, but takes minutes there."""
-    invocation = Invocation(call.expected, call.args, call.kwargs, None)
-    nodes = list(record(invocation.of_reference()).outputs.values())
-    if sum(node.kind in PRODUCTS for node in steps_to(nodes)) < _DEEP or len(nodes) != len(call.outputs):
-        return {}
-    as_written, passed = invocation.of_kernel(call.expected).values(), {}
-    for (name, out), exact, eager in zip(call.outputs.items(), play(nodes), as_written, strict=True):
-        if out.shape == exact.shape:
-            found, usual = separation(out, exact), separation(eager, exact)
-            is_quiet = found.absolute <= thresholds.LOUDER * usual.absolute and found.largest <= _HIGHER * usual.largest
-            if is_quiet and not found.unlike:
-                passed[name] = replace(_passed(True), errors=found.errors(), name=name)
-    return passed
 
 
 def _in_fp64(call: SeenOperator, args: Any, kwargs: Any) -> Named:

@@ -1,13 +1,12 @@
 """One call that is no matrix product, held to its reference."""
 
-from dataclasses import replace
-
 import torch
 
 from gemmrepro.core.formats import FORMATS, canonical
 from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import Judgement
-from gemmrepro.models.first_look import as_good_as_written, passed_at_first_look
+from gemmrepro.models.deep_graphs import judge_if_deep
+from gemmrepro.models.first_look import passed_at_first_look
 from gemmrepro.models.product.judging import Captured
 from gemmrepro.models.seen import SeenOperator, outside_the_model
 from gemmrepro.references.playing import Unfollowed
@@ -28,11 +27,8 @@ def judge_operator(call: SeenOperator) -> Captured:
 def _judged_fully(call: SeenOperator) -> Judgement:
     try:
         with outside_the_model():
-            passed = {} if call.func else as_good_as_written(call)
-            if passed.keys() == call.outputs.keys():
-                return max(passed.values(), key=lambda each: each.errors.relative)
-            call = replace(call, outputs={name: x for name, x in call.outputs.items() if name not in passed})
-            judgement = judge(call.outputs, call.expected, call.args, call.kwargs, allow=call.allowed)
+            judgement = None if call.func else judge_if_deep(call)
+            judgement = judgement or judge(call.outputs, call.expected, call.args, call.kwargs, allow=call.allowed)
     except Unfollowed as error:
         raise InputError(_NO_EXACT_VALUE.format(error.operator)) from None
     except torch.OutOfMemoryError:

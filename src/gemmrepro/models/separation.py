@@ -12,6 +12,7 @@ from gemmrepro.judge.judgement import Errors
 from gemmrepro.models.reductions import can_reduce, reduce
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)  # in the order of reductions.cu
+USUAL_ROUNDING = 0.42  # the deviation of one rounding's relative error, in unit roundoffs
 _PIECE = 1 << 16  # elements at a time, which stay in a CPU's cache
 _EXPONENT_BITS = 0x7FF << 52
 

@@ -12,12 +12,12 @@ from gemmrepro.models.comparing.store import KeptTensor
 from gemmrepro.models.comparing.trace import Block, Loss, Observation, Trace, TracedCall, TracedTensor
 from gemmrepro.models.operators import tensors_in
 from gemmrepro.models.seen import outside_the_model
+from gemmrepro.models.separation import USUAL_ROUNDING
 from gemmrepro.references.calling import mapped
 from gemmrepro.references.outputs import named
 from gemmrepro.references.playing import Unfollowed, play
 from gemmrepro.references.recording import record
 
-USUAL_ROUNDING = 0.42  # the deviation of one rounding's relative error, in unit roundoffs
 _LARGE = (
     1 << 16
 )  # elements of an argument of attention or of a convolution, from which on it may need playing in pieces

@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from gemmrepro.models.comparing.constants import Constants, module_of
-from gemmrepro.models.comparing.exact_run import USUAL_ROUNDING, ExactRun, exact_module
+from gemmrepro.models.comparing.exact_run import ExactRun, exact_module
 from gemmrepro.models.comparing.lining_up import in_chunks, line_up, mean_gap
 from gemmrepro.models.comparing.trace import Loss, Observation, Trace
-from gemmrepro.models.separation import Separation, distance, separation
+from gemmrepro.models.separation import USUAL_ROUNDING, Separation, distance, separation
 
 # Rounding in fp64 stays far below this at any depth, and what fp32 can show lies far above it.
 EXACTLY = 1e-10
