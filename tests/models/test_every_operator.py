@@ -7,11 +7,14 @@ import torch
 from models.small_models import TOKENS, Norm, changed, decoder
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gemmrepro
 from gemmrepro.pipeline.cases.case import load_case
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class FaultyLibrary(TorchDispatchMode):
@@ -146,10 +149,10 @@ def test_an_optimiser_that_takes_all_weights_at_once_is_judged_weight_by_weight(
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
 def test_a_fused_optimiser_is_held_to_its_formula(kind, options):
     torch.manual_seed(0)
-    layer = nn.Linear(8, 8)
+    layer = nn.Linear(8, 8, device=DEVICE)
     optimiser = kind(layer.parameters(), fused=True, **options)
     for _ in range(2):
-        layer(torch.randn(4, 8)).square().sum().backward()
+        layer(torch.randn(4, 8, device=DEVICE)).square().sum().backward()
         with gemmrepro.capture() as recording:
             optimiser.step()
     assert [x.shape for x in recording.operators if x.call.startswith("_fused_adam")] == [(8, 8), (8,)]
@@ -162,6 +165,18 @@ def test_dropout_is_held_to_the_mask_that_it_drew(wrong, verdict):
     with FaultyLibrary(wrong), gemmrepro.capture() as recording:
         torch.native_dropout(x, 0.25, True)
     assert [(x.call, x.judgement.verdict) for x in recording.operators] == [("native_dropout", verdict)]
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+@pytest.mark.parametrize("backend", ["FLASH", "EFFICIENT", "CUDNN"])
+def test_each_fused_attention_of_a_gpu_is_judged(backend):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 4, 200, 64).to(DEVICE, torch.bfloat16).requires_grad_() for _ in range(3))
+    with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")), gemmrepro.capture() as recording:
+        out = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        functional.dropout(out, 0.1).backward(torch.randn_like(out))
+    assert sum(backend.lower() in x.call for x in recording.operators) == 2
+    assert (recording.suspects, recording.not_judged) == ([], {})
 
 
 def test_a_capture_changes_no_gradient_and_no_random_number():

@@ -181,6 +181,17 @@ def test_gradients_with_dropout_are_followed():
     assert (difference.verdict, difference.is_exact) == ("rounding", True)
 
 
+def test_a_gradient_that_cancels_to_nothing_is_no_change():
+    def gradients(model):
+        return torch.autograd.grad(model(x).pow(3).sum(), list(model.parameters()))
+
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), torch.randn(4, 3, 8, 8)
+    last = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    difference = gemmrepro.compare(lambda: gradients(model), lambda: gradients(last))
+    assert (difference.verdict, difference.is_exact) == ("rounding", True) and difference.layers[-1].relative < 1e-4
+
+
 class NormOutsidePyTorch(Norm):
     gain = 1
 

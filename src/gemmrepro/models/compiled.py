@@ -51,22 +51,22 @@ def backward(
     return torch.autograd.grad([results[place] for place in of], wanted, upstream, materialize_grads=True)
 
 
-class CompiledBackward:
-    """The one node of autograd's that computes all the gradients of a compiled call, and which gradient is which."""
+def backward_node(args: Sequence[Any], results: Sequence[Any]) -> Any:
+    """The one node of autograd's that computes all the gradients of a compiled call, if it has one."""
+    nodes = [x.grad_fn for x in tensors_in(results) if type(x.grad_fn).__name__ == "CompiledFunctionBackward"]
+    earlier = [x.grad_fn for x in tensors_in(args)]
+    return next((node for node in nodes if node not in earlier), None)
+
+
+class GradientPlaces:
+    """Which of that node's gradients belongs to which argument or result."""
 
     def __init__(self, node: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
-        self.node = node
         self._results = {x.output_nr: place for place, x in enumerate(results) if getattr(x, "grad_fn", None) is node}
         edges = {_edge(x): place for place, x in enumerate(args) if getattr(x, "requires_grad", False)}
         self._args = {number: edges[edge] for number, edge in enumerate(node.next_functions) if edge in edges}
 
-    @classmethod
-    def of(cls, args: Sequence[Any], results: Sequence[Any]) -> "CompiledBackward | None":
-        nodes = [x.grad_fn for x in tensors_in(results) if type(x.grad_fn).__name__ == "CompiledFunctionBackward"]
-        earlier = [x.grad_fn for x in tensors_in(args)]
-        return next((cls(node, args, results) for node in nodes if node not in earlier), None)
-
-    def by_place(self, gradients: Sequence[Any], upstream: Sequence[Any]) -> list[dict[int, torch.Tensor]] | None:
+    def of(self, gradients: Sequence[Any], upstream: Sequence[Any]) -> list[dict[int, torch.Tensor]] | None:
         """For the arguments and for the results. None if a gradient came in by way of a value that is no result."""
         if any(x is not None and number not in self._results for number, x in enumerate(upstream)):
             return None

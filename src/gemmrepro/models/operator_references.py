@@ -5,11 +5,13 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 
 from gemmrepro.errors import InputError
 from gemmrepro.models.operators import kind_of, named_arguments
 from gemmrepro.models.seen import Arguments, ModulePlace, SeenOperator
+from gemmrepro.models.separation import distance
 from gemmrepro.references.outputs import Named, named
 from gemmrepro.references.rewrites import attention
 
@@ -40,7 +42,11 @@ def calls_to_judge(place: ModulePlace, func: Any, args: Any, kwargs: Arguments, 
         count = len(args[0])
         for index in range(count):
             after = [out[start + index] for start in (0, 2 * count, 3 * count)]  # the weight, and both averages
-            yield seen(func, partial(_adam, kind.name == "_fused_adamw_"), _at(index, args), kwargs, after)
+            own, reference = _at(index, args), partial(_adam, kind.name == "_fused_adamw_")
+            # Some releases round the betas to fp32 before they take them from 1, which moves an average by 1e-5.
+            rounded = kwargs | {name: float(np.float32(kwargs[name])) for name in ("beta1", "beta2")}
+            given = min(kwargs, rounded, key=lambda each: distance(reference(*own, **each)[2], after[2]))
+            yield seen(func, reference, own, given, after)
     elif kind.name.startswith("_foreach_"):
         functional = getattr(getattr(aten, kind.name.removesuffix("_")), func._overloadname, func)
         for index, each in enumerate(out):

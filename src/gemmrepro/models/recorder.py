@@ -32,7 +32,7 @@ from gemmrepro.models.seen import (
 )
 from gemmrepro.models.separation import distance
 from gemmrepro.models.unseen import COMPILED
-from gemmrepro.models.watcher import RunningModule, Watcher, obstacle_to
+from gemmrepro.models.watcher import RunningModule, Watcher, current_stream, obstacle_to
 from gemmrepro.products.call import storage_of
 from gemmrepro.products.case_draft import WriteDraft
 from gemmrepro.references.calling import mapped
@@ -158,11 +158,13 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
             changed = [place for place, x in copies.items() if is_plain(x) and distance(x, args[place])]
         reference = under_present_autocast(partial(compiled.forward, graph, changed))
         self._judge_compiled(reference, before, [*results, *(args[place] for place in changed)])
-        if backward := compiled.CompiledBackward.of(args, results):
-            self._await_gradients(graph, backward, before)
+        if node := compiled.backward_node(args, results):
+            self._await_gradients(graph, node, compiled.GradientPlaces(node, args, results), before)
         return results
 
-    def _await_gradients(self, graph: compiled.SourceGraph, backward: compiled.CompiledBackward, args: Any) -> None:
+    def _await_gradients(
+        self, graph: compiled.SourceGraph, node: Any, places: compiled.GradientPlaces, args: Any
+    ) -> None:
         differentiate = under_present_autocast(partial(compiled.backward, graph))
 
         def before(upstream: Any) -> None:
@@ -173,15 +175,15 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
             if not self._is_watching():
                 return
             self._thread.in_compiled_code = False
-            if found := backward.by_place(gradients, upstream):
+            if found := places.of(gradients, upstream):
                 to, of = found
                 reference = partial(differentiate, list(of), list(to))
                 self._judge_compiled(reference, (list(of.values()), *args), list(to.values()))
             else:
                 self._note_unseen(COMPILED)
 
-        backward.node.register_prehook(before)
-        backward.node.register_hook(after)
+        node.register_prehook(before)
+        node.register_hook(after)
 
     def _aside(self) -> AbstractContextManager[None]:
         """For operators of ours whose results stand for the model's own values."""
@@ -189,6 +191,7 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
 
     def _enter_compiled(self, at_risk: Sequence[torch.Tensor]) -> None:
         self._thread.in_compiled_code = self._has_run_compiled_code = True
+        self._thread.stream = current_stream()
 
     def _judge_compiled(self, reference: Callable[..., Any], args: tuple[Any, ...], out: list[Any]) -> bool:
         """`reference` takes a function that runs a graph, and then the arguments. False if it was not judged."""

@@ -59,6 +59,7 @@ class _Thread(threading.local):
         self.running: list[RunningModule] = []
         self.linear_depth = 0  # how many of those count as one product
         self.in_compiled_code = False
+        self.stream: Any = None  # the GPU's, when that code was entered
 
 
 class Watcher(TorchDispatchMode):
@@ -136,6 +137,8 @@ class Watcher(TorchDispatchMode):
         kind, kwargs = kind_of(func), kwargs or {}
         if is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)
+        if self._thread.in_compiled_code and self._thread.stream != current_stream():
+            return func(*args, **kwargs)  # it is preparing a CUDA graph, whose memory may hold no tensor of ours
         if kind.has_products and _are_subclasses(types):
             self._notice("products of tensor subclasses, apart from their calls of PyTorch's own")
             return NotImplemented  # the subclass then takes the call, and what it calls comes back here
@@ -368,6 +371,10 @@ class Watcher(TorchDispatchMode):
         finally:
             self._kernels.is_paused = False
             self._threads_before_our_work.pop(threading.get_ident(), None)
+
+
+def current_stream() -> Any:
+    return torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
 
 
 def _are_subclasses(types: Any) -> bool:

@@ -17,6 +17,9 @@ from gemmrepro.models.separation import USUAL_ROUNDING, Separation, distance, se
 
 # Rounding in fp64 stays far below this at any depth, and what fp32 can show lies far above it.
 EXACTLY = 1e-10
+# A value may cancel altogether, as the gradient of a bias before a norm does. All that fp64 gives is then its own error,
+# which is 2^-29 of that of fp32. So a difference below this share of the runs' errors is none.
+_OF_FP64 = 2.0**-24
 # Where exact values cannot decide, up to so many times the normal difference passes, and twice that is a change.
 _TIMES_NORMAL = 3
 _NO_EVIDENCE = 0.5  # a limit of this size would pass unrelated values
@@ -138,17 +141,19 @@ class GapMeter:
     ) -> PairGap:
         (left, right), (ours, theirs) = observed, values
         between, exact = separation(ours.actual, theirs.actual), None
-        errors = {side: separation(x.actual, x.exact).relative for side, x in enumerate(values) if x.exact is not None}
-        normal = math.hypot(*errors.values()) if errors else None
+        errors = {side: separation(x.actual, x.exact) for side, x in enumerate(values) if x.exact is not None}
+        normal = math.hypot(*(each.relative for each in errors.values())) if errors else None
         outcome: Outcome = "unknown" if between.relative else "close"
         if ours.exact is not None and theirs.exact is not None:
             found = separation(ours.exact, theirs.exact)
             exact, outcome = found.relative, _by_exact_values(found.mean_relative, values)
+            if not found.unlike and found.absolute < _OF_FP64 * min(each.absolute for each in errors.values()):
+                exact, outcome = 0.0, "same"
         elif between.relative and left.kind == "output" and left.name in self._changed:
             outcome = "changed"
         elif errors:
-            ((side, error),) = errors.items()
-            narrower, own = values[side].narrower, values[side].exact
+            (side,) = errors
+            error, narrower, own = errors[side].relative, values[side].narrower, values[side].exact
             normal = math.hypot(error, error if narrower is None or own is None else distance(narrower, own))
             outcome = self._with_one_lost(side, observed, values)
         elif all(losses):  # from equal values on, whatever else differs is a change

@@ -167,6 +167,8 @@ def _reaches_the_end(gaps: Sequence[PairGap], tapes: Sequence[Tape]) -> bool:
 def _layers(gaps: Sequence[PairGap]) -> list[LayerGap]:
     shown = [gap for gap in gaps if gap.left.kind != "input" and gap.left.actual.like.is_floating_point()]
     shown = [gap for gap in shown if not gap.left.is_of_graph and not gap.right.is_of_graph]
-    # The last speaks for all, so of several results that is the one that differs most.
-    shown.sort(key=lambda gap: (gap.left.kind == "result") * (1 + (gap.exact or 0) + gap.actual))
+    # The last speaks for all. Of several results that is the one that is most changed, or else the largest.
+    results = [gap for gap in shown if gap.left.kind == "result"]
+    results.sort(key=lambda gap: ((gap.exact or gap.actual) * (gap.outcome == "changed"), gap.left.actual.like.numel()))
+    shown = [*(gap for gap in shown if gap.left.kind != "result"), *results]
     return [LayerGap(x.left.place.module or x.right.place.module, x.actual, x.normal, x.exact) for x in shown]
