@@ -65,3 +65,22 @@ def test_rows_whose_two_roundings_cancel_need_no_closer_look():
     args = normal((2, 4, 1, 64), (2, 4, 512, 64), (2, 4, 512, 64))
     judgement = match(Flash.apply, attention, args, gradients=True)
     assert [(each.verdict, each.element) for each in judgement.outputs] == [("rounding", None)] * 4
+
+
+def test_a_value_just_below_the_kink_of_a_relu_may_get_across():
+    """Among millions of sums, one lies three deviations below zero and errs by four."""
+    x, weight = normal((8, 64), (64, 64), dtype=torch.float16)
+    x, weight = x.abs() + 1, weight.abs()
+
+    def reference(x, weight, bias):
+        return (x.float().sqrt() @ weight.float() + bias).relu()
+
+    sums = x.double().sqrt() @ weight.double()
+    noise = 0.42 * 2.0**-11 * (x.double() @ weight.double().square()).sqrt()
+    bias = (-sums - 100 * noise).float()
+    bias[3, 5] = -sums[3, 5] - 3 * noise[3, 5]
+    out = reference(x, weight, bias)
+    out[3, 5] = noise[3, 5]  # four deviations above its exact sum
+    assert match(out, reference, (x, weight, bias)).verdict == "rounding"
+    out[3, 6] = noise[3, 6]
+    assert not match(out, reference, (x, weight, bias)).permitted

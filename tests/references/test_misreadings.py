@@ -85,3 +85,22 @@ def test_rows_of_other_data_get_no_cause():
     out = rms_norm(x, weight)
     out[8:] = rms_norm(*normal((4, 48), seed=9), weight)
     assert codes(match(out, rms_norm, (x, weight))) == ["too-large", "elements"]
+
+
+def test_a_wrong_gradient_of_the_values_is_not_taken_for_a_query():
+    class Spoilt(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, upstream: upstream + upstream.flip(-1) / 2)
+
+    args = normal((1, 1, 20, 32), (1, 1, 22, 32), (1, 1, 22, 32))
+    judgement = match(lambda q, k, v: attention(q, k, Spoilt.apply(v)), attention, args, gradients=True)
+    assert (judgement.name, codes(judgement)) == ("v.grad", ["in-output", "too-large", "elements"])
+
+
+def test_no_causal_convention_is_named_for_a_mask_of_padding():
+    def padded(q, k, v, keys):
+        return functional.scaled_dot_product_attention(q, k, v, (torch.arange(24, device=DEVICE) < keys)[None])
+
+    args = normal((1, 1, 20, 32), (1, 1, 24, 32), (1, 1, 24, 32))
+    judgement = match(padded(*args, 12), padded, (*args, 16))
+    assert "misses keys 12 to 15" in judgement.cause

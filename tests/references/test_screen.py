@@ -30,13 +30,14 @@ CALLS = {
 
 def compared(out, reference, args):
     recording = record(lambda: named(reference(*args)))
-    return screen.compared(list(recording.outputs.values()), [out], permitted_precision(recording, {"out": out}))[0]
+    precision = permitted_precision(recording, {"out": out})
+    return screen.compared(list(recording.outputs.values()), [out], precision, screen.OneKernel)[0]
 
 
 def fused(output):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "gemmrepro")
-        return Figures(*fused_figures.fused_figures(*output[:3], output.limits).tolist())
+        return Figures(*fused_figures.fused_figures(output.out, output.exact, output.noisy, output.limits).tolist())
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
@@ -47,7 +48,7 @@ def test_the_triton_kernel_gives_the_same_figures(name, dtype):
     out = kernel(*args)
     for each in (out, out * (1 + 4 * torch.finfo(dtype).eps)):
         output = compared(each, reference, args)
-        assert fused(output) == pytest.approx(Figures(*output.measured()[1].figures.tolist()), rel=1e-6, abs=1e-9)
+        assert fused(output) == pytest.approx(Figures(*output.measured.figures.tolist()), rel=1e-6, abs=1e-9)
 
 
 @pytest.mark.parametrize("tile", fused_figures._TILES[1:], ids=str)
@@ -57,7 +58,7 @@ def test_so_it_does_with_its_other_tiles(tile, monkeypatch):
     output = compared(kernel(*args), reference, args)
     monkeypatch.setattr(fused_figures, "_TILES", (tile,))
     monkeypatch.setattr(fused_figures, "_tiling", fused_figures._tiling.__wrapped__)
-    assert fused(output) == pytest.approx(Figures(*output.measured()[1].figures.tolist()), rel=1e-6)
+    assert fused(output) == pytest.approx(Figures(*output.measured.figures.tolist()), rel=1e-6)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])

@@ -21,7 +21,7 @@ from references.kernels import (
 from torch.nn import functional
 
 from gemmrepro import match
-from gemmrepro.references import verdict
+from gemmrepro.references import closer_look, verdict
 from gemmrepro.references.screen import Screened
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -362,12 +362,29 @@ def test_the_screen_passes_nothing_that_the_full_judgement_fails(seed, monkeypat
             break
     screen = verdict.screen
 
-    def passing_nothing(nodes, outs, precision):
+    def passing_nothing(nodes, outs, precision, *kind):
         return [
             Screened(each.errors, torch.ones_like(out))
             for each, out in zip(screen(nodes, outs, precision), outs, strict=True)
         ]
 
     monkeypatch.setattr(verdict, "screen", passing_nothing)
+    monkeypatch.setattr(closer_look, "screen", passing_nothing)
     in_full = match(faulty, reference, args)
     assert (in_full.verdict, in_full.element is None) == ("rounding", False)
+
+
+def test_a_short_sum_in_a_narrow_accumulator_is_not_accused():
+    """Its terms are multiples of 1/128, so some additions are exact, and the error is unlike any simulated one."""
+    terms = torch.randint(-127, 128, (20, 1000), generator=torch.Generator().manual_seed(0)).div(128).bfloat16()
+    out, reference = sum(terms.to(DEVICE)), in_fp32(lambda x: x.sum(0))
+    assert match(out, reference, (terms.to(DEVICE),)).verdict in ("inconclusive", "reduced-precision")
+    assert match(out, reference, (terms.to(DEVICE),), allow=["accumulator"]).permitted
+
+
+def test_a_sum_of_two_rounded_parts_passes_if_partials_are_allowed():
+    x, y = normal((2, 100, 24), (2, 100, 40), dtype=torch.float16)
+    out = (x.float().mT @ y.float()).half().sum(0)
+    reference = in_fp32(lambda x, y: x.flatten(0, 1).T @ y.flatten(0, 1) * 1)
+    assert match(out, reference, (x, y)).verdict != "defect"
+    assert match(out, reference, (x, y), allow=["partials"]).permitted

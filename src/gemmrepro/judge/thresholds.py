@@ -156,6 +156,8 @@ NOISE_OF_CONVOLUTIONS = 4.0
 NOISE_OF_FUNCTIONS = 4.0
 # Kernels for 16-bit formats use the GPU's approximate tanh, which `ACTIVATION_ERROR` allows 2^-16.
 NOISE_OF_APPROXIMATE_TANH = 2.0**6
+# In times its noise: a value that is this near to the kink of a ReLU or a clamp may come to lie on either side.
+NEAR_A_KINK = 8.0
 # No element's noise is taken to be below this much of its exact value, since a kernel has its own last few steps.
 LEAST_NOISE = 2.0
 # The relative error that one of the reference's own fp32 operators may have, and still only round. An interpolation

@@ -120,6 +120,12 @@ def _shifted(visible: Tensor, by: int) -> Tensor:
     return visible[..., index.clamp(0, keys - 1)] & (index < keys)
 
 
+def _ends_at(visible: Tensor, diagonal: Tensor) -> bool:
+    """Whether it is a causal mask, in which each query's last key is that of the diagonal. Some may be padding too."""
+    past = torch.arange(visible.shape[-1], device=visible.device) - diagonal
+    return bool((visible & (past == 0)).any() and not (visible & (past > 0)).any())
+
+
 def _variants(visible: Tensor, masks: list[Mask]) -> Iterator[_Variant]:
     queries, keys = visible.shape[-2:]
     index = torch.arange(keys, device=visible.device)
@@ -129,9 +135,9 @@ def _variants(visible: Tensor, masks: list[Mask]) -> Iterator[_Variant]:
     yield _Variant("one-earlier", visible | earlier)
     yield _Variant("not-latest", visible & (earlier | (index == keys - 1) & (query < queries - 1)))
     yield _Variant("not-earliest", visible & later)
-    if masks and keys > 1 and visible[..., 0, 0].all() and not visible[..., 0, 1].any():
+    if masks and _ends_at(visible, query):
         yield _Variant("last-key", _shifted(visible, keys - queries))
-    elif masks:
+    elif masks and _ends_at(visible, query + keys - queries):
         yield _Variant("first-key", _shifted(visible, queries - keys))
     yield _Variant("no-mask", torch.ones_like(visible))
     yield _Variant("no-window", visible.flip(-1).cummax(-1).values.flip(-1))

@@ -16,6 +16,7 @@ from gemmrepro.references.calling import Invocation
 from gemmrepro.references.findings import Conclusion, conclude
 from gemmrepro.references.graph import Node
 from gemmrepro.references.inquiry import OutputInquiry
+from gemmrepro.references.one_kernel import ThoroughKernel
 from gemmrepro.references.precision import Precision
 from gemmrepro.references.recording import Recording, in_detail, record
 from gemmrepro.references.screen import Screened, screen
@@ -49,18 +50,21 @@ class CloserLook:
     def _other_choices(self) -> OtherChoices:
         return OtherChoices(lambda chooser: record(self._invocation.of_reference(), chooser), self._precision)
 
+    def screened_thoroughly(self, key: str, out: torch.Tensor, precision: Precision) -> Screened:
+        return screen([self._outputs[key]], [out], precision, ThoroughKernel)[0]
+
     def judgement(self, key: str, out: torch.Tensor, screened: Screened) -> Judgement:
         """Of the kernel's `out`, which stands for the reference's output of that key."""
         node, precision = self._outputs[key], self._precision
         worst: _Look | None = None
         # Most large outputs that come here are healthy, and round more than the screen's kernel did. A sample shows
-        # where, and then the screen can try the whole again.
+        # how, and then the screen can try the whole again.
         sample = Window().sample_around(node, screened.most_doubted())
         if sample.spans:
             look = self._look(key, self._inquiry(key, out, sample, precision), explain=False)
-            shown = _precision_shown(look, self._allow)
-            if look.found.verdict in HEALTHY and shown != precision:
-                worst, precision, screened = look, look.inquiry.precision, screen([node], [out], shown)[0]
+            if look.found.verdict in HEALTHY:
+                worst, precision = look, look.inquiry.precision
+                screened = self.screened_thoroughly(key, out, _precision_shown(look, self._allow))
 
         for window in _doubted_windows(node, screened):
             inquiry = self._inquiry(key, out, window, precision)

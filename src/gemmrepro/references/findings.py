@@ -108,8 +108,8 @@ def _about_loud_error(
         return Conclusion("defect", [reason("zeros")])
     # Lines that are too loud, with no element that is, may come from equal values that round alike.
     needs_cause = whole.yardstick.worst_element(whole.departure) <= thresholds.TOO_LOUD
-    needs_cause = needs_cause or has_size_of_narrow_sums(inquiry)
-    if not explain and not needs_cause:
+    may_be_narrow = not needs_cause and has_size_of_narrow_sums(inquiry)
+    if not (explain or needs_cause or may_be_narrow):
         return Conclusion("defect", [reason("too-large")])
     if blind := only_blind_queries(whole):
         return Conclusion("defect", [blind])
@@ -123,6 +123,8 @@ def _about_loud_error(
     if needs_cause:
         return _undecided(whole)
     keys = None if is_plain else keys_seen(inquiry)
+    if may_be_narrow and not (keys or is_plain):
+        return _undecided(whole)
     return Conclusion("defect", [keys or pattern or reason("too-large")])
 
 

@@ -15,7 +15,7 @@ SUMS_FOR_ALL, SUMS_FOR_ROW, SUMS_FOR_COLUMN = FIGURES + 2, 7, 3
 
 _FORMATS = {dtype: torch.finfo(dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)}
 # The usual tile, one for long vectors, and one for small images. Each is compiled on its own.
-_TILES = ((32, 64), (1, 2048), (8, 8))
+_TILES = ((16, 64), (1, 2048), (8, 8))
 _LITTLE_WORK = 1 << 24  # elements, with the padding of tiles. It takes no longer than the launches do
 _ELEMENTS_OF_A_WARP = 256
 

@@ -72,7 +72,7 @@ def narrowings(inquiry: OutputInquiry, allow: Collection[str]) -> list[Narrowing
 
 
 def has_size_of_narrow_sums(inquiry: OutputInquiry) -> bool:
-    """Though it is not spread as theirs is. Where some of a short sum's additions are exact, such an error is uneven."""
+    """It need not be spread as theirs is. Where some of a short sum's additions are exact, the error is uneven."""
     kinds = [precision for steps, precision in _kinds(inquiry, set()) if precision.terms_in_partial]
     return any(
         yardstick.loudness(inquiry.departure).passes

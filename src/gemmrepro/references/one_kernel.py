@@ -7,14 +7,14 @@ over, as the rows of a Hadamard matrix do. In the mean square of such runs, no t
 
 import math
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 
 from gemmrepro.judge import thresholds
-from gemmrepro.references.graph import Node, users_of
+from gemmrepro.references.graph import Node, steps_to, users_of
 from gemmrepro.references.luck import Luck
-from gemmrepro.references.operators import PRODUCTS, SOFTMAXES, significant_bits, terms
+from gemmrepro.references.operators import APPROXIMATED, PRODUCTS, SOFTMAXES, significant_bits, terms
 from gemmrepro.references.precision import Precision
 from gemmrepro.references.simulation import Simulation, last_roundings
 
@@ -25,10 +25,11 @@ _SIGNS = 1 << 16  # so many are drawn, once
 
 
 class OneKernel(Simulation):
-    """It leaves out the fp32 noise of all but products, which `LEAST_NOISE` stands in for."""
+    """It has the fp32 noise only of products and of approximated functions. `LEAST_NOISE` stands in for the rest."""
 
-    def __init__(self, precision: Precision, outputs: list[Node], steps: list[Node], run: int = 0) -> None:
-        super().__init__(precision, Luck(1, 0, torch.device("cpu")), last_roundings(outputs))
+    def __init__(self, precision: Precision, outputs: list[Node], device: torch.device, run: int = 0) -> None:
+        super().__init__(precision, Luck(1, run, device), last_roundings(outputs))
+        steps = steps_to(outputs)
         self._users, self._run = users_of(steps), run
         self.roundings = 0
         # Where a rounding to 16 bits follows, that is far louder than a product, whose noise is then not worth a pass.
@@ -48,7 +49,12 @@ class OneKernel(Simulation):
     def _jittered(self, node: Node, own: float, common: float, key: Hashable) -> Node:
         return node.then(signed, *self._next(own))
 
+    def _blurred(self, node: Node, size: Node | float, level: float) -> Node:
+        return node.then(shifted, size, *self._next(level))
+
     def _in_working_format(self, old: Node, node: Node) -> Node:
+        if old.kind in APPROXIMATED:  # no later rounding drowns that, since a small result has the error of a large one
+            return self._with_error_of_function(old, node)
         is_drowned = old in self._drowned or (self._precision.inputs and node is not old)
         if old.kind not in PRODUCTS or is_drowned or (old.rounds and old not in self._last):
             return node
@@ -72,6 +78,12 @@ class OneKernel(Simulation):
         return -level if is_turned else level, self.roundings
 
 
+class ThoroughKernel(OneKernel):
+    """With the noise of every step, as the full judgement has it. That takes about three times as long to play."""
+
+    _in_working_format = Simulation._in_working_format
+
+
 @cache
 def _signs(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
@@ -79,22 +91,33 @@ def _signs(device: torch.device) -> Tensor:
         return (drawn * 2 - 1).to(device, torch.float64)
 
 
-def _signs_for(x: Tensor, number: int) -> Tensor:
-    """Each `number` has others. Each row has those of the row before, moved along, which takes no memory."""
+@lru_cache(maxsize=32)
+def _factors(device: torch.device, level: float) -> Tensor:
+    with torch.inference_mode(False):
+        return 1 + level * _signs(device)
+
+
+def _spread(table: Tensor, x: Tensor, number: int) -> Tensor:
+    """In the shape of x. Each `number` has others. Each row has those of the row before, moved along, which takes no
+    memory."""
     strides = [2 * place + 1 for place in reversed(range(x.ndim))]
-    start, count = number * 101 % _SIGNS, 1 + sum(size * stride for size, stride in zip(x.shape, strides, strict=True))
-    signs = _signs(x.device)
-    signs = (signs if count <= _SIGNS else signs.repeat(count // _SIGNS + 2))[start : start + count]
-    return signs.as_strided(x.shape, strides)
+    count = 1 + sum(size * stride for size, stride in zip(x.shape, strides, strict=True))
+    table = table if count <= _SIGNS else table.repeat(count // _SIGNS + 2)
+    return table.as_strided(x.shape, strides, number * 101 % _SIGNS)
 
 
 def signed(x: Tensor, level: float, number: int) -> Tensor:
-    return x.addcmul(x, _signs_for(x, number), value=level)
+    return x * _spread(_factors(x.device, level), x, number)
+
+
+def shifted(x: Tensor, size: Tensor | float, level: float, number: int) -> Tensor:
+    signs = _spread(_signs(x.device), x, number)
+    return x.addcmul(size, signs, value=level) if isinstance(size, Tensor) else x.add(signs, alpha=level * size)
 
 
 def signed_weights(x: Tensor, level: float, number: int) -> Tensor:
     others = x.where(x < x.amax(-1, keepdim=True), 0)
-    return torch.addcmul(x, others, _signs_for(x, number), value=level, out=others)
+    return torch.addcmul(x, others, _spread(_signs(x.device), x, number), value=level, out=others)
 
 
 def with_row_error(total: Tensor, first: Tensor, second: Tensor, level: float, number: int) -> Tensor:
@@ -105,7 +128,7 @@ def with_row_error(total: Tensor, first: Tensor, second: Tensor, level: float, n
     """
     of_factors = norm(first, -1) * norm(second, -1) * math.sqrt(2 / first.shape[-1])
     of_sums = norm(total, -2) / math.sqrt(total.shape[-2])
-    return total.addcmul(torch.hypot(of_factors, of_sums), _signs_for(total, number), value=level)
+    return total.addcmul(torch.hypot(of_factors, of_sums), _spread(_signs(total.device), total, number), value=level)
 
 
 def norm(tensor: Tensor, axis: int | None = None) -> Tensor:

@@ -65,6 +65,10 @@ ERRS_LIKE_ONE = _names("tanh erf log log2 log1p expm1 sin cos softplus log_sigmo
 ERRS_LIKE_ARGUMENT = _names(
     "gelu mish gelu_backward mish_backward silu_backward tanh_backward sigmoid_backward softplus_backward elu_backward"
 )
+APPROXIMATED = ERRS_LIKE_ONE | ERRS_LIKE_ARGUMENT
+
+# These pass a value's noise on one side of a threshold, and none on the other.
+KINKS = _names("relu clamp clamp_min clamp_max hardtanh maximum minimum")
 
 # A small change in these arguments can change the result by a whole step.
 CHOICES = {
@@ -86,7 +90,8 @@ WITHOUT_CONSTANTS = _names(
 )
 _OWN_POINTWISE = _names(
     "widened cast moved_to to_integers from_whole masked_fill where clone zeros_like "
-    "scaled_unless_masked squared_over jittered signed quantised rounded blurred subtracted"
+    "scaled_unless_masked squared_over jittered signed quantised rounded blurred subtracted "
+    "stretched with_slope shifted"
 )
 
 

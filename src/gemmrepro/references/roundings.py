@@ -51,6 +51,16 @@ def blurred(x: torch.Tensor, size: float | torch.Tensor, level: float, generator
     return x + _uniform(x.shape, x, generator).mul_(level) * size
 
 
+def stretched(exact: torch.Tensor, noisy: torch.Tensor, times: float) -> torch.Tensor:
+    """With so many times the noise."""
+    return exact + (noisy - exact).nan_to_num(0, math.inf, -math.inf) * times
+
+
+def with_slope(exact: torch.Tensor, above: torch.Tensor, below: torch.Tensor, times: float) -> torch.Tensor:
+    """The other two are the same function of arguments that were `stretched` so many times, either way."""
+    return exact + (above - below).nan_to_num(0, math.inf, -math.inf) / (2 * times)
+
+
 def squared_over(x: torch.Tensor, sizes: torch.Tensor, level: float) -> torch.Tensor:
     """With its sign."""
     return (x * x.abs() / sizes * level).nan_to_num(0, 0, 0)

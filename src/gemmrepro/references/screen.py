@@ -5,7 +5,7 @@ That pass gives the exact value and one simulated kernel. Then figures.py measur
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,14 +17,15 @@ from gemmrepro.references.departure import Departure, as_matrices, last_format, 
 from gemmrepro.references.figures import Figures, Limits, Measured, measure
 from gemmrepro.references.fused_figures import fused_figures
 from gemmrepro.references.graph import Node, edited, steps_to
-from gemmrepro.references.one_kernel import OneKernel, norm
-from gemmrepro.references.operators import PRODUCTS, terms
+from gemmrepro.references.one_kernel import OneKernel
+from gemmrepro.references.operators import APPROXIMATED, PRODUCTS, terms
 from gemmrepro.references.playing import play
 from gemmrepro.references.precision import Precision
-from gemmrepro.references.windows import Window, windows_of
+from gemmrepro.references.windows import Window
 
 Tensor = torch.Tensor
 
+_NOISY = {*PRODUCTS, *APPROXIMATED, "sum"}
 _RUNS = 4  # in a second look. That sets four roundings apart, and attention's backward pass has as many
 
 
@@ -44,7 +45,8 @@ class Screened:
         return [int(each) for each in np.unravel_index(int(self.doubt.argmax()), self.doubt.shape)]
 
 
-class Compared(NamedTuple):
+@dataclass
+class Compared:
     """An output, its exact value and that of the simulated kernel, each in the output's shape and on its device."""
 
     out: Tensor
@@ -53,27 +55,34 @@ class Compared(NamedTuple):
     node: Node
     limits: Limits
 
-    def fused(self) -> Tensor | None:
+    def figures(self) -> Tensor:
+        """They stay on the device, so nothing waits for them."""
         is_taken = self.out.device.type in DEVICES and self.out.dtype == last_format(self.out.dtype, self.node.dtype)
-        return fused_figures(self.out, self.exact, self.noisy, self.limits) if is_taken else None
+        fused = fused_figures(self.out, self.exact, self.noisy, self.limits) if is_taken else None
+        return self.measured.figures if fused is None else fused
 
-    def measured(self) -> tuple[Departure, Measured]:
-        departure = Departure.of(self.out, self.exact, self.node.dtype, self.limits.unit)
-        return departure, measure(departure, as_matrices(self.noisy), self.limits)
+    @cached_property
+    def departure(self) -> Departure:
+        return Departure.of(self.out, self.exact, self.node.dtype, self.limits.unit)
+
+    @cached_property
+    def measured(self) -> Measured:
+        return measure(self.departure, as_matrices(self.noisy), self.limits)
 
 
 @torch.inference_mode()
-def screen(nodes: list[Node], outs: list[Tensor], precision: Precision) -> list[Screened]:
-    outputs = compared(nodes, outs, precision)
-    queued = [each.fused() for each in outputs]  # all of them, before the first is waited for
-    return [_screened(output, fused, precision) for output, fused in zip(outputs, queued, strict=True)]
+def screen(
+    nodes: list[Node], outs: list[Tensor], precision: Precision, kind: type[OneKernel] = OneKernel
+) -> list[Screened]:
+    outputs = compared(nodes, outs, precision, kind)
+    queued = [each.figures() for each in outputs]  # all of them, before the first is waited for
+    return [_screened(output, each, precision, kind) for output, each in zip(outputs, queued, strict=True)]
 
 
-def compared(nodes: list[Node], outs: list[Tensor], precision: Precision) -> list[Compared]:
+def compared(nodes: list[Node], outs: list[Tensor], precision: Precision, kind: type[OneKernel]) -> list[Compared]:
     steps = steps_to(nodes)
-    has_noise = any(node.rounds or node.kind in PRODUCTS or node.kind == "sum" for node in steps)
-    rounds_more = precision.further or precision.inside or precision.rounds_scalars
-    kernel = OneKernel(precision, nodes, steps) if has_noise or rounds_more else None
+    has_noise = any(node.rounds or node.kind in _NOISY for node in steps)
+    kernel = kind(precision, nodes, outs[0].device) if has_noise or kind is not OneKernel else None
     simulated = edited(nodes, kernel.edit) if kernel else nodes
     may_cancel = kernel is not None and kernel.roundings > 1
     # A tensor core's bias is the one steady error that a healthy kernel has.
@@ -90,35 +99,28 @@ def compared(nodes: list[Node], outs: list[Tensor], precision: Precision) -> lis
     return list(map(of_one, nodes, simulated, outs))
 
 
-def _screened(output: Compared, fused: Tensor | None, precision: Precision) -> Screened:
-    limits = output.limits
-    if fused is not None and limits.passes(figures := Figures(*fused.tolist())):
-        return Screened(limits.errors(figures))
-    departure, measured = output.measured()
-    figures = Figures(*measured.figures.tolist())
+def _screened(output: Compared, queued: Tensor, precision: Precision, kind: type[OneKernel]) -> Screened:
+    limits, figures = output.limits, Figures(*queued.tolist())
     if limits.passes(figures):
         return Screened(limits.errors(figures))
     if math.isnan(figures.sum_of_errors) and (finite := _without_shared_infinities(output)):
-        return replace(_screened(finite, None, precision), errors=departure.errors())
-    doubted = _doubted(departure, measured, limits)
-    if limits.is_noisy and limits.is_whole_quiet(figures) and _passes_second_look(output, doubted, precision):
-        return Screened(limits.errors(figures))
-    return doubted
+        return replace(_screened(finite, finite.figures(), precision, kind), errors=output.departure.errors())
+    # If only some rows stand out, one run may have understated their noise.
+    if limits.is_noisy and limits.is_whole_quiet(figures):
+        again = _with_several_runs(output, precision, kind)
+        if limits.are_rows_quiet(Figures(*again.figures().tolist())):
+            return Screened(limits.errors(figures))
+    return _doubted(output.departure, output.measured, limits)
 
 
-def _passes_second_look(output: Compared, doubted: Screened, precision: Precision) -> bool:
-    """Only some rows stand out, and one run may have understated their noise. So their windows get several runs."""
-    node, limits, steps = output.node, output.limits, steps_to([output.node])
-    runs = [edited([node], OneKernel(precision, [node], steps, run).edit)[0] for run in range(_RUNS)]
-
-    def passes_in(window: Window) -> bool:
-        exact = window.of_tensor(output.exact)
-        errors = torch.stack(play([window.of(run) for run in runs])).to(exact.device) - exact
-        noisy = exact + norm(errors, 0)[0] / math.sqrt(_RUNS)
-        part = output._replace(out=window.of_tensor(output.out), exact=exact, noisy=noisy)
-        return limits.are_rows_quiet(Figures(*part.measured()[1].figures.tolist()))
-
-    return all(passes_in(window) for window in windows_of(node) if doubted.doubt_in(window) > 1)
+def _with_several_runs(output: Compared, precision: Precision, kind: type[OneKernel]) -> Compared:
+    """Its noise is their root mean square."""
+    nodes, exact = [output.node], output.exact
+    squares = torch.zeros_like(exact)
+    for run in range(_RUNS):
+        noisy = play(edited(nodes, kind(precision, nodes, exact.device, run).edit))[0]
+        squares += (noisy.to(exact.device) - exact).abs().square_()
+    return replace(output, noisy=squares.div_(_RUNS).sqrt_().add_(exact))
 
 
 def _without_shared_infinities(output: Compared) -> Compared | None:
@@ -126,8 +128,8 @@ def _without_shared_infinities(output: Compared) -> Compared | None:
     is_shared = output.exact.isinf() & (output.out.to(output.exact.dtype) == output.exact)
     if not is_shared.any():
         return None
-    out, exact, noisy = (each.where(~is_shared, 0) for each in output[:3])
-    return output._replace(out=out, exact=exact, noisy=noisy)
+    out, exact, noisy = (each.where(~is_shared, 0) for each in (output.out, output.exact, output.noisy))
+    return replace(output, out=out, exact=exact, noisy=noisy)
 
 
 def _doubted(departure: Departure, measured: Measured, limits: Limits) -> Screened:

@@ -62,10 +62,13 @@ def _query(inquiry: OutputInquiry, softmax: Softmax) -> _Query | None:
     def parts(output: Node) -> tuple[Tensor, Tensor] | None:
         product = source(inquiry.window.of(output))
         weights = [node for node in steps_to([product]) if node.kind in SOFTMAXES]
+        if product.kind not in ("mm", "bmm") or [source(product.args[0])] != weights:
+            return None
+        # A row of the values' gradient is such a product too, but of a column of the weights.
         if (
-            product.kind not in ("mm", "bmm")
-            or product.size != product.shape[-1]
-            or [source(product.args[0])] != weights
+            product.size != product.shape[-1]
+            or weights[0].size != product.args[0].shape[-1]
+            or weights[0].shape[-1] == 1
         ):
             return None
         return inquiry.whole(weights[0].args[0]).flatten(), inquiry.whole(product.args[1]).flatten(0, -2)

@@ -13,9 +13,10 @@ from gemmrepro.judge import thresholds
 from gemmrepro.references.graph import Node, edited, steps_to, users_of
 from gemmrepro.references.luck import Luck
 from gemmrepro.references.operators import (
+    APPROXIMATED,
     ERRS_LIKE_ARGUMENT,
-    ERRS_LIKE_ONE,
     EXPONENTIALS,
+    KINKS,
     MOVES,
     PRODUCTS,
     REARRANGING,
@@ -35,8 +36,10 @@ from gemmrepro.references.roundings import (
     quantised,
     rounded,
     squared_over,
+    stretched,
     with_noise_of_usual_size,
     with_noisy_total,
+    with_slope,
 )
 
 aten = torch.ops.aten
@@ -85,6 +88,8 @@ class Simulation:
             node = self._with_rounded_operands(old, node)
         elif kind == "sum" and old.is_float:
             node = self._with_rounded_terms(old, node)
+        elif kind in KINKS and old.is_float and node is not old:
+            node = _across_kink(old, node)
         if computes(old):
             node = self._in_working_format(old, node)
         if inside and old.kind in _NORMALISING:
@@ -214,12 +219,18 @@ class Simulation:
             )
         if kind == "convolution":
             node = node.then(with_noise_of_usual_size, thresholds.NOISE_OF_CONVOLUTIONS * unit, self._luck.generator)
-        if kind in ERRS_LIKE_ONE or kind in ERRS_LIKE_ARGUMENT:
-            is_approximate = precision.inputs and ("tanh" in kind or old.kwargs.get("approximate") == "tanh")
-            level = unit * (thresholds.NOISE_OF_APPROXIMATE_TANH if is_approximate else thresholds.NOISE_OF_FUNCTIONS)
-            size = first if kind in ERRS_LIKE_ARGUMENT else 1.0
-            node = node.then(blurred, size, level * precision.loudness, self._luck.generator)
-        return node
+        return self._with_error_of_function(old, node)
+
+    def _with_error_of_function(self, old: Node, node: Node) -> Node:
+        precision, kind = self._precision, old.kind
+        if kind not in APPROXIMATED or gives_several(old) or kind in _NORMALISING:
+            return node
+        is_approximate = precision.inputs and ("tanh" in kind or old.kwargs.get("approximate") == "tanh")
+        level = thresholds.NOISE_OF_APPROXIMATE_TANH if is_approximate else thresholds.NOISE_OF_FUNCTIONS
+        return self._blurred(node, old.inputs[0] if kind in ERRS_LIKE_ARGUMENT else 1.0, level * precision.unit)
+
+    def _blurred(self, node: Node, size: Node | float, level: float) -> Node:
+        return node.then(blurred, size, level * self._precision.loudness, self._luck.generator)
 
     def _error_of_equal_terms(self, old: Node, level: float) -> Node:
         """Equal terms get equal noise, so the sum of their noise is as large as the sum. Its square over the sum of
@@ -234,6 +245,17 @@ class Simulation:
         for place in places:
             args[place] = self._jittered(args[place], level / math.sqrt(2), gain / 2, "product")
         return node.with_args(args)
+
+
+def _across_kink(old: Node, node: Node) -> Node:
+    """A value that lies three deviations below a ReLU's zero gets across in no run, and yet does in some element of a
+    large output. So the noise is carried by the operator's mean slope over a wide range around the exact value."""
+    noisy, times = dict(zip(old.inputs, node.inputs, strict=True)), thresholds.NEAR_A_KINK
+
+    def moved(by: float) -> Node:
+        return old.with_inputs(lambda each: each if noisy[each] is each else each.then(stretched, noisy[each], by))
+
+    return old.then(with_slope, moved(times), moved(-times), times)
 
 
 def rounded_inside(node: Node, dtype: torch.dtype, luck: Luck) -> Node:

@@ -78,6 +78,9 @@ def _judge_each(actual: Named, invocation: Invocation, allow: list[str], explain
     closer_look = CloserLook(invocation, recording, precision, allow, explain)
     screened = screen([nodes[label] for label in left], [outs[label] for label in left], precision)
     for label, first_look in zip(left, screened, strict=True):
+        # Where nothing is rounded to 16 bits, the noise of fp32 is all that there is, and the first look has only some.
+        if first_look.doubt is not None and not precision.inputs:
+            first_look = closer_look.screened_thoroughly(keys[label], outs[label], precision)
         if first_look.doubt is None:
             judgement = _passed(first_look)
         else:
