@@ -75,6 +75,12 @@ def test_a_mistake_far_below_rounding_is_found_between_two_formats():
     assert difference.layers[-1].exact < difference.layers[-1].normal / 100
 
 
+def test_a_weight_is_named_although_another_has_the_same_values():
+    model = decoder()
+    culprit = against(model, changed(model, "blocks.1.up", weight=copy.deepcopy(model.blocks[0].up.weight))).culprit
+    assert (culprit.module, culprit.argument.name) == ("blocks.1.up", "blocks.1.up.weight")
+
+
 def test_another_formula_is_named():
     culprit = against(decoder(), changed(decoder(), "blocks.0", activation=nn.GELU())).culprit
     assert (culprit.module, culprit.operator, culprit.formulas) == ("blocks.0.activation", "gelu", (["silu"], ["gelu"]))

@@ -168,6 +168,7 @@ def _group(
 ) -> SizeGroup:
     log, rows = KernelLog(), min(members[0], _ROWS_TO_JUDGE)
     with log.listening():
+        log.begin()
         out = multiply(members[0])
     call = SeenProduct(
         ModulePlace(),

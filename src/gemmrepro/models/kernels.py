@@ -1,7 +1,7 @@
 """The names of the CUDA kernels that a call launches, from CUPTI, which PyTorch loads for its profiler."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,12 +15,18 @@ _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint3
 class KernelLog:
     def __init__(self) -> None:
         self._symbols: dict[bytes, None] = {}
+        self._enable: Callable[[bool, int], object] = lambda is_on, launch: None
         self.is_paused = False
 
-    def clear(self) -> None:
+    def begin(self) -> None:
+        """It listens only from here until `names`, since each launch that it hears takes two calls of Python."""
         self._symbols.clear()
+        for launch in LAUNCHES:
+            self._enable(True, launch)
 
     def names(self) -> tuple[str, ...]:
+        for launch in LAUNCHES:
+            self._enable(False, launch)
         return tuple(map(demangle, list(self._symbols)))
 
     @contextmanager
@@ -32,11 +38,12 @@ class KernelLog:
         if cupti is None or cupti.cuptiSubscribe(ctypes.byref(subscriber), callback, None) != 0:
             yield
             return
+        idle = self._enable
+        self._enable = lambda is_on, launch: cupti.cuptiEnableCallback(is_on, subscriber, DRIVER_API, launch)
         try:
-            for launch in LAUNCHES:
-                cupti.cuptiEnableCallback(True, subscriber, DRIVER_API, launch)
             yield
         finally:
+            self._enable = idle
             cupti.cuptiUnsubscribe(subscriber)
 
     def _on_launch(self, user: int, domain: int, callback: int, data: Any) -> None:

@@ -166,7 +166,7 @@ class Watcher(TorchDispatchMode):
         with self._our_work():
             operands = self._operands(func, named_arguments(func, args, kwargs))
         if not self._is_in_linear():
-            self._kernels.clear()
+            self._kernels.begin()
         out = self._run_operator(func, args, kwargs)
         if operands is None:
             self._note_operator(name)
@@ -245,7 +245,7 @@ class Watcher(TorchDispatchMode):
             with self._our_work():
                 running.x, running.x_before = x, x.clone()
         if not self._is_in_linear():
-            self._kernels.clear()
+            self._kernels.begin()
 
     def _leave_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
         if threading.get_ident() in self._threads_before_our_work:

@@ -53,7 +53,7 @@ def match_constants(store: TensorStore, left: Sequence[Block], right: Sequence[B
     unmatched = [[block for block in side if block not in matched] for side in (left, right)]
     for layer, absorbed in (*_folds(left, right, unmatched[1]), *_folds(right, left, unmatched[0])):
         found.folded_away |= {("output", layer), ("input", absorbed)}
-    _sort_unmatched(found, unmatched)
+    _sort_unmatched(found, [*unmatched[0], *unmatched[1]], (left, right))
     return found
 
 
@@ -79,10 +79,9 @@ def _folds(ours: Sequence[Block], theirs: Sequence[Block], unmatched: Sequence[B
             yield layer, following
 
 
-def _sort_unmatched(found: Constants, sides: list[list[Block]]) -> None:
+def _sort_unmatched(found: Constants, unmatched: list[Block], sides: Sequence[Sequence[Block]]) -> None:
     """A weight that differs from its namesake was changed, unless its layer has others that may be merged into it."""
     names = [{block.name for block in side} for side in sides]
-    unmatched = [block for side in sides for block in side]
     alone = [block for block in unmatched if block.name and block.name not in names[0] & names[1]]
     quantised = [module_of(block.name) for block in unmatched if _is_quantised(block)]
     for block in unmatched:

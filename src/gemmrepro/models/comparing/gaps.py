@@ -17,8 +17,8 @@ from gemmrepro.models.separation import USUAL_ROUNDING, Separation, distance, se
 
 # Rounding in fp64 stays far below this at any depth, and what fp32 can show lies far above it.
 EXACTLY = 1e-10
-# A value may cancel altogether, as the gradient of a bias before a norm does. All that fp64 gives is then its own error,
-# which is 2^-29 of that of fp32. So a difference below this share of the runs' errors is none.
+# A value may cancel altogether, as the gradient of a bias before a norm does. All that fp64 then gives is its own
+# error, which is 2^-29 of fp32's. So a difference below this share of the runs' errors is none.
 _OF_FP64 = 2.0**-24
 # Where exact values cannot decide, up to so many times the normal difference passes, and twice that is a change.
 _TIMES_NORMAL = 3

@@ -4,8 +4,9 @@
 2. pairing.py decides which product is which.
 3. overlap.py finds the rows that a pair has in common, and measures how far apart they are.
 4. explaining.py judges both sides of the first pair that differs, and looks for a setting that makes them agree.
-5. verdict.py answers for the whole. It has exact_run.py play both runs without rounding, from what trace.py wrote down.
-   gaps.py finds the first module at which they differ even so, and blame.py the argument that is the reason.
+5. verdict.py answers for the whole. exact_run.py plays both runs without rounding, side by side, from what trace.py
+   wrote down and with the weights that constants.py matched. For compiled code, graphs.py gave the trace its graph.
+6. gaps.py measures each module's values as they come, and blame.py finds the argument that makes the first differ.
 """
 
 import os
