@@ -42,7 +42,7 @@ def _with_narrow_roundings(inquiry: OutputInquiry, own: OutputInquiry) -> Output
     # It rounds less than any kernel that we simulate. That excuses its own values, and no others.
     inside = frozenset(filter(computes, inquiry.steps))
     loudest = inquiry.yardstick_of(replace(inquiry.precision, inside=inside, rounds_scalars=True))
-    return _held_to_nearer(inquiry, own) if loudest.worst_element(own.departure) <= 1 else inquiry
+    return _held_to_nearer(inquiry, own) if loudest.worst_element(own.departure) <= thresholds.TOO_LOUD else inquiry
 
 
 def _with_louder_fp32(inquiry: OutputInquiry, own: OutputInquiry) -> OutputInquiry:
