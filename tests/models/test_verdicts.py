@@ -354,3 +354,16 @@ def test_the_page_has_one_plot_and_keeps_names_as_text(tmp_path):
     right, x = changed(left, "<b>$x^$", bias=nn.Parameter(torch.ones(8))), torch.randn(4, 8)
     text = gemmrepro.compare(lambda: left(x), lambda: right(x)).save_page(tmp_path / "page.html").read_text()
     assert text.count("<svg") == 1 and ": different</h1>" in text and "&lt;b&gt;$x^$" in text and "<b>" not in text
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_torchaos_int8_weights_are_compared_after_their_scale():
+    quantization = pytest.importorskip("torchao.quantization")
+    model, other = (changed(decoder(), "blocks.0.attention.qkv", bias=None) for _ in range(2))
+    quantization.quantize_(other, quantization.Int8WeightOnlyConfig())
+    with torch.no_grad():
+        difference = against(model, other)
+    assert (difference.verdict, difference.culprit.module) == ("different", "blocks.0.attention.qkv")
+    assert 0.002 < difference.culprit.relative < 0.008
+    assert difference.growth[0].relative == pytest.approx(difference.culprit.relative, rel=0.3)

@@ -42,11 +42,11 @@ def calls_to_judge(place: ModulePlace, func: Any, args: Any, kwargs: Arguments, 
         count = len(args[0])
         for index in range(count):
             after = [out[start + index] for start in (0, 2 * count, 3 * count)]  # the weight, and both averages
-            own, reference = _at(index, args), partial(_adam, kind.name == "_fused_adamw_")
+            own, formula = _at(index, args), partial(_adam, kind.name == "_fused_adamw_")
             # Some releases round the betas to fp32 before they take them from 1, which moves an average by 1e-5.
             rounded = kwargs | {name: float(np.float32(kwargs[name])) for name in ("beta1", "beta2")}
-            given = min(kwargs, rounded, key=lambda each: distance(reference(*own, **each)[2], after[2]))
-            yield seen(func, reference, own, given, after)
+            given = min(kwargs, rounded, key=lambda each: distance(formula(*own, **each)[2], after[2]))
+            yield seen(func, formula, own, given, after)
     elif kind.name.startswith("_foreach_"):
         functional = getattr(getattr(aten, kind.name.removesuffix("_")), func._overloadname, func)
         for index, each in enumerate(out):

@@ -9,7 +9,15 @@ from typing import Any
 from gemmrepro.judge.passing import decide
 from gemmrepro.models.comparing.blame import find_culprit
 from gemmrepro.models.comparing.constants import Constants, match_constants
-from gemmrepro.models.comparing.difference import SIDES, Culprit, Difference, DifferingArgument, Doubt, LayerGap
+from gemmrepro.models.comparing.difference import (
+    SIDES,
+    Culprit,
+    Difference,
+    DifferingArgument,
+    Doubt,
+    LayerGap,
+    OutputGap,
+)
 from gemmrepro.models.comparing.gaps import GapMeter, PairGap, lasting
 from gemmrepro.models.comparing.pairing import Pair
 from gemmrepro.models.comparing.tape import CaseWriters, Tape
@@ -35,7 +43,9 @@ def with_verdict_of_tapes(
         ((left, right) for left, right in products if left and right), not _is_one_run_twice(traces, constants)
     )
     last = [gap for gap in gaps if gap.left.kind == "result"] or gaps[-1:]
-    difference = replace(difference, layers=_layers(gaps))
+    difference = replace(
+        difference, layers=_layers(gaps), growth=_by_modules(difference.growth, gaps, tapes, runs, pairs)
+    )
 
     suspects = [tape.suspects for tape in tapes]
     if culprit := _defect(difference, suspects, [tape.writers for tape in tapes]):
@@ -111,6 +121,23 @@ def with_verdict_of_hashes(difference: Difference, runs: Sequence[ModelRun]) -> 
         culprit = Culprit(first.module, first.call, argument=DifferingArgument("weight", name))
         return replace(difference, verdict="different", culprit=culprit)
     return _undecided(difference, Doubt("only-hashes", first.module))
+
+
+def _by_modules(
+    growth: Sequence[OutputGap],
+    gaps: Sequence[PairGap],
+    tapes: Sequence[Tape],
+    runs: Sequence[ModelRun],
+    pairs: Sequence[Pair],
+) -> list[OutputGap]:
+    """Where a linear layer's partner is only a part of its module, as before a scale, the modules' outputs count."""
+    sizes = {each: gap.actual for gap in gaps for each in (gap.left, gap.right)}
+    found = list(growth)
+    for position, pair in enumerate(pairs):
+        whole = [side for side, index in enumerate(pair) if runs[side].steps[index].is_module]
+        if len(whole) == 1 and (output := tapes[whole[0]].of_products[pair[whole[0]]][1]) and output in sizes:
+            found[position] = found[position]._replace(relative=sizes[output])
+    return found
 
 
 def _has_no_module(step: HashedProduct) -> bool:
