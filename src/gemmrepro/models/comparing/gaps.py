@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from gemmrepro.models.comparing.constants import Constants, module_of
 from gemmrepro.models.comparing.exact_run import ExactRun, exact_module
-from gemmrepro.models.comparing.lining_up import in_chunks, line_up, mean_gap
+from gemmrepro.models.comparing.lining_up import Cut, in_chunks, line_up, mean_gap
 from gemmrepro.models.comparing.trace import Loss, Observation, Trace
 from gemmrepro.models.separation import USUAL_ROUNDING, Separation, distance, separation
 
@@ -21,6 +22,7 @@ EXACTLY = 1e-10
 # error, which is 2^-29 of fp32's. So a difference below this share of the runs' errors is none.
 _OF_FP64 = 2.0**-24
 # Where exact values cannot decide, up to so many times the normal difference passes, and twice that is a change.
+# Healthy kernels, merged adapters and folded norms in real models were measured to reach 1.5.
 _TIMES_NORMAL = 3
 _NO_EVIDENCE = 0.5  # a limit of this size would pass unrelated values
 # A kernel of unknown make may use TF32 or approximate functions for fp32, so no smaller difference is held against it.
@@ -43,12 +45,18 @@ class PairGap:
 
 
 class _Values(NamedTuple):
-    """Of one observation."""
-
+    observation: Observation
+    loss: Loss | None  # why it has only the actual value
     actual: torch.Tensor
     exact: torch.Tensor | None = None
     disturbed: torch.Tensor | None = None  # the exact value, if the constants that only this run has are rounded
     narrower: torch.Tensor | None = None  # what it would be in the other run's format, if that is narrower
+
+    def cut_from(self, calls: Sequence["_Values"], cut: Cut) -> "_Values":
+        """With each kind of value that all those calls have, cut down to what the other run has."""
+        kinds = {name: [getattr(each, name) for each in calls] for name in ("actual", "exact", "disturbed", "narrower")}
+        parts = {name: cut(values) for name, values in kinds.items() if all(x is not None for x in values)}
+        return _Values(self.observation, next((each.loss for each in calls if each.loss), None), **parts)
 
 
 class GapMeter:
@@ -114,32 +122,26 @@ class GapMeter:
         small = int(sizes[1] < sizes[0])
         ours, theirs = calls[small], calls[1 - small]
         device = next((x.actual.device for x in (ours[0], theirs[0]) if x.actual.device.type != "cpu"), "cpu")
-        others, losses = zip(*(self._values(1 - small, each, device, len(theirs) > 1) for each in theirs), strict=True)
-        their_loss = next(filter(None, losses), None)
-        # For each kind of value that all their calls have, a list of it.
-        columns = [each if all(x is not None for x in each) else None for each in zip(*others, strict=True)]
+        others = [self._values(1 - small, each, device, must_last=len(theirs) > 1) for each in theirs]
         cuts = in_chunks(*([each.tensor.shape for each in side] for side in (ours, theirs)))
         for index, observation in enumerate(ours):
-            partner, (own, loss) = min(index, len(theirs) - 1), self._values(small, observation, device, False)
-            basis = (own.exact, columns[1]) if own.exact is not None and columns[1] else (own.actual, columns[0])
-            if cut := cuts[index] if cuts else line_up(*basis, partner, self._samples, EXACTLY):  # type: ignore[arg-type]
-                other = _Values._make(each and cut(each) for each in columns)
-                sides = [(observation, own, loss), (theirs[partner], other, their_loss)]
-                yield self._measured(*zip(sides[small], sides[1 - small], strict=True))  # type: ignore[arg-type]
+            own, partner = self._values(small, observation, device, must_last=False), min(index, len(theirs) - 1)
+            basis = attrgetter("exact" if all(each.exact is not None for each in (own, *others)) else "actual")
+            cut = cuts[index] if cuts else line_up(basis(own), [*map(basis, others)], partner, self._samples, EXACTLY)
+            if cut:
+                other = others[partner].cut_from(others, cut)
+                yield self._measured([other, own] if small else [own, other])
 
-    def _values(
-        self, side: int, observation: Observation, device: torch.device | str, must_last: bool
-    ) -> tuple[_Values, Loss | None]:
+    def _values(self, side: int, observation: Observation, device: torch.device | str, must_last: bool) -> _Values:
         actual = self._store.load(observation.actual, device)
         played: dict[str, Any] = {name: run.value_of(observation) for name, run in self._runs[side].items()}
         if loss := next((each for each in played.values() if isinstance(each, Loss)), None):
-            return _Values(actual), loss
-        return _Values(actual, **{name: x.to(device, copy=must_last) for name, x in played.items()}), None
+            return _Values(observation, loss, actual)
+        return _Values(observation, None, actual, **{name: x.to(device, copy=must_last) for name, x in played.items()})
 
-    def _measured(
-        self, observed: Sequence[Observation], values: Sequence[_Values], losses: tuple[Loss | None, Loss | None]
-    ) -> PairGap:
-        (left, right), (ours, theirs) = observed, values
+    def _measured(self, values: Sequence[_Values]) -> PairGap:
+        ours, theirs = values
+        left, right, losses = ours.observation, theirs.observation, (ours.loss, theirs.loss)
         between, exact = separation(ours.actual, theirs.actual), None
         errors = {side: separation(x.actual, x.exact) for side, x in enumerate(values) if x.exact is not None}
         normal = math.hypot(*(each.relative for each in errors.values())) if errors else None
@@ -155,24 +157,24 @@ class GapMeter:
             (side,) = errors
             error, narrower, own = errors[side].relative, values[side].narrower, values[side].exact
             normal = math.hypot(error, error if narrower is None or own is None else distance(narrower, own))
-            outcome = self._with_one_lost(side, observed, values)
+            outcome = self._with_one_lost(side, values)
         elif all(losses):  # from equal values on, whatever else differs is a change
-            self._go_on(observed, ours.actual, sides=(0, 1))
+            self._go_on(values, ours.actual, sides=(0, 1))
         is_all_nan = not between.finite and not between.unlike
         return PairGap(left, right, outcome, between.relative, exact, normal, is_all_nan, losses)
 
-    def _with_one_lost(self, side: int, observed: Sequence[Observation], values: Sequence[_Values]) -> Outcome:
+    def _with_one_lost(self, side: int, values: Sequence[_Values]) -> Outcome:
         """The run on that side was followed, and shows what rounding does here.
 
         If the other run is within that, it goes on from the same exact value, so that what follows is compared exactly.
         """
-        followed, lost, known, actual = observed[side], observed[1 - side], values[side], values[1 - side].actual
+        known, lost, actual = values[side], values[1 - side].observation, values[1 - side].actual
         assert known.exact is not None
         if not actual.is_floating_point():  # a choice, which rounding may have changed
             outcome: Outcome = "unknown" if mean_gap(actual, known.actual) else "close"
         else:
             usual = known.actual if known.narrower is None else known.narrower
-            on_equal_inputs = self._on_equal_inputs(side, followed, lost, known)
+            on_equal_inputs = self._on_equal_inputs(side, known, lost)
             own, target = on_equal_inputs or (separation(usual, known.exact), known.exact)
             other, peak = separation(actual, target), float(target.abs().nan_to_num(0, 0).max()) or math.inf
             on_average = other.mean_relative, max(USUAL_ROUNDING * self._unit, own.mean_relative)
@@ -180,24 +182,24 @@ class GapMeter:
             outcomes = [_within(*each, _LEAST_CHANGE_OF_A_KERNEL) for each in (on_average, at_worst)]
             outcome = max(outcomes, key=("close", "unknown", "changed").index)
         if outcome == "close":
-            self._go_on(observed, known.exact, sides=[1 - side])
+            self._go_on(values, known.exact, sides=[1 - side])
         return outcome
 
-    def _go_on(self, observed: Sequence[Observation], value: torch.Tensor, sides: Sequence[int]) -> None:
+    def _go_on(self, values: Sequence[_Values], value: torch.Tensor, sides: Sequence[int]) -> None:
         """Not after a doubt, which would then seem to have been undone."""
+        observed = [each.observation for each in values]
         is_doubted = any(each.sources & bits for each, bits in zip(observed, self._doubted, strict=True))
         if not is_doubted and all(observed[side].tensor.shape == value.shape for side in sides):
             for side in sides:
                 for run in self._runs[side].values():
                     run.go_on_from(observed[side], value)
 
-    def _on_equal_inputs(
-        self, side: int, followed: Observation, lost: Observation, known: _Values
-    ) -> tuple[Separation, torch.Tensor] | None:
+    def _on_equal_inputs(self, side: int, known: _Values, lost: Observation) -> tuple[Separation, torch.Tensor] | None:
         """The followed module's error on its own input, and its exact output for the other run's input.
 
         So no earlier rounding hides a mistake. None unless the module takes one tensor, of one shape in both runs.
         """
+        followed = known.observation
         if not followed.input or not lost.input or followed.input.tensor.shape != lost.input.tensor.shape:
             return None
         if not known.actual.shape == followed.tensor.shape == lost.tensor.shape or self._samples:
