@@ -5,8 +5,12 @@ import pytest
 import torch
 from cuda_on_cpu import ModuleOnCpu
 
+from gemmrepro.core import triton
+from gemmrepro.core.formats import FORMATS
 from gemmrepro.core.torch_array import HELD_AS, DeviceArray
+from gemmrepro.products.operands import Operands
 from gemmrepro.products.simulation import device_kernel
+from gemmrepro.products.simulation.replay import replay
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -28,3 +32,21 @@ def replay_on_device(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(device_kernel, "CudaModule", ModuleOnCpu)
         monkeypatch.setattr(device_kernel, "_has_nvrtc", lambda device: True)
+
+
+@pytest.fixture
+def triton_on_device(monkeypatch):
+    """Without a GPU, Triton's interpreter stands in for a Hopper."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    held_as_bits = {"bf16": FORMATS["bf16"], "fp8e4nv": FORMATS["e4m3"], "fp8e5": FORMATS["e5m2"]}
+
+    def dot_on_hopper(self, a, b, start, *options):
+        """The interpreter's own would round to nearest, and would multiply the bits of bf16."""
+        a, b = (x.data.view(held_as_bits.get(x.dtype.scalar.name, x.data.dtype)) for x in (a, b))
+        plan = f"hopper {'inputs=tf32-cut' * (a.dtype == np.float32)} fuse=start out=fp32"
+        return interpreter.TensorHandle(replay(Operands(a, b, c=start.data), plan), start.dtype)
+
+    monkeypatch.setattr(triton, "_failed", set())
+    if DEVICE == "cpu":
+        monkeypatch.setattr(triton, "capability", lambda device: 9.0)
+        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot_on_hopper)

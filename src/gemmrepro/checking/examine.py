@@ -18,6 +18,7 @@ from gemmrepro.checking.omissions import (
     doubts,
     follows_quantised_input,
     forgotten,
+    has_no_known_cause,
     may_explain,
     unused_tensors,
 )
@@ -37,6 +38,7 @@ from gemmrepro.products.product import on_host
 
 # A kernel can take these steps only on inputs of certain formats.
 _STEPS_OF_AN_INPUT_FORMAT = {"products", "tf32", "split-inputs"}
+_FEW_COLUMNS = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -282,6 +284,10 @@ def _may_quantise_input(found: _Judged) -> bool:
     operands, judgement = found.operands, found.judgement
     has_codes = is_quantised(operands.b) or operands.scale_b is not None
     if is_quantised(operands.a) or not has_codes or judgement.errors.relative > UNRELATED or "k" in judgement.where:
+        return False
+    # To quantise `a` touches every column alike, so it is not what a named fault in a few of them comes from.
+    columns = sum(last - first + 1 for first, last in judgement.where.get("columns", []))
+    if 0 < columns < _FEW_COLUMNS * found.out.shape[-1] and not has_no_known_cause(judgement):
         return False
     return passes_by(operands, found.out, "quantised-inputs")
 

@@ -17,7 +17,7 @@ from gemmrepro.errors import InputError
 from gemmrepro.judge.judgement import Judgement, Reason
 from gemmrepro.judge.slopes import slope
 from gemmrepro.judge.thresholds import LEAST_SLOPE
-from gemmrepro.products.exact import exact
+from gemmrepro.products.exact import exact, quick_exact
 from gemmrepro.products.judging.effects import quantising_inputs
 from gemmrepro.products.judging.residual import Residual
 from gemmrepro.products.judging.verdict import is_rounding
@@ -178,7 +178,7 @@ def forgotten(given: Given, operands: Operands, out: Array, judgement: Judgement
     truth, has_named_terms = exact(part), "k" in judgement.where
     if name := _near_activation(part, got, truth):
         return [Reason("near-activation", {"activation": name})]
-    if given.packing and _has_no_known_cause(judgement) and _looks_shuffled(got, truth):
+    if given.packing and has_no_known_cause(judgement) and _looks_shuffled(got, truth):
         return [Reason("repacked", {"packing": given.packing})]
     least_rows = _LEAST_ROWS_BESIDE_LOST_TERMS if has_named_terms else _LEAST_ROWS
     if len(got) < least_rows or got.shape[1] < _LEAST_COLUMNS or operands.activation:
@@ -205,7 +205,7 @@ def doubts(given: Given, operands: Operands, out: Array, judgement: Judgement) -
     if not _is_written(out):
         return []
     is_spread = errors.misrounded > _NEARLY_ALL * out.size and "k" not in judgement.where
-    is_unexplained = is_spread and _has_no_known_cause(judgement)
+    is_unexplained = is_spread and has_no_known_cause(judgement)
     # Any error in a single row could be a bias, and an activation hides a bias's pattern.
     hides_bias = out.size == out.shape[-1] > 1 or operands.activation
     if is_unexplained and hides_bias and operands.bias is None and not errors.non_finite:
@@ -228,7 +228,7 @@ def _is_written(out: Array) -> bool:
     return any((np.isfinite(band) & (band != 0)).any() for band in bands)
 
 
-def _has_no_known_cause(judgement: Judgement) -> bool:
+def has_no_known_cause(judgement: Judgement) -> bool:
     return judgement.verdict != "defect" or any(reason.code == "too-large" for reason in judgement.reasons)
 
 
@@ -241,7 +241,7 @@ def _lacks_scales(operands: Operands, out: Array) -> bool:
 def _near_activation(part: Operands, got: Array, truth: Array) -> str | None:
     if part.activation or (got > 0).mean() < _LEAST_POSITIVE:
         return None
-    distances = {other.activation: distance(got, exact(other)) for other, _ in activated(part)}
+    distances = {other.activation: distance(got, exact(other, quick_exact)) for other, _ in activated(part)}
     if got.min() == 0:  # every other activation dips below zero
         distances = {"relu": distances["relu"]}
     closest = min(distances, key=distances.__getitem__)

@@ -12,7 +12,7 @@ def fields(packed: Array, bits: int, axis: int = -1) -> Array:
     raw = np.ravel(by_line).view(np.uint8).reshape(*lines, by_line.shape[-1] * packed.itemsize)
     count = raw.shape[-1] * 8 // bits
     if 8 % bits == 0:
-        shifted = raw[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
+        shifted = np.stack([raw >> shift for shift in range(0, 8, bits)], axis=-1)  # a short last axis would be slow
         values: Array = (shifted & (2**bits - 1)).reshape(*lines, count)
     else:
         single_bits = np.unpackbits(raw, axis=-1, count=count * bits, bitorder="little")

@@ -112,7 +112,7 @@ class Limits(NamedTuple):
 
     def half_ulp(self, values: Array) -> Array:
         # With only its exponent's bits, an fp64 number is the power of two at or below its size.
-        binade = (values.view(np.uint64) & np.uint64(0x7FF << 52)).view(np.float64)
+        binade = (values.view(np.int64) & (0x7FF << 52)).view(np.float64)
         half: Array = np.clip(binade, self.tiny, 2.0**self.greatest) * self.unit
         return half
 
@@ -141,7 +141,7 @@ def round_inputs(tensor: Array, mode: str) -> Array:
     carry: Array | int = half if mode == "tf32-away" else 0
     if mode == "tf32":
         carry = half - 1 + (bits >> TF32_DROPPED_BITS & 1)
-    rounded = ((bits + carry) & -(1 << TF32_DROPPED_BITS)).view(np.float32)
+    rounded = ((bits if mode == "tf32-cut" else bits + carry) & -(1 << TF32_DROPPED_BITS)).view(np.float32)
     return np.where(np.isnan(single), single, rounded)
 
 

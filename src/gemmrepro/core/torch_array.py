@@ -222,6 +222,13 @@ def held_in_place(tensor: torch.Tensor) -> DeviceArray | None:
     return DeviceArray(tensor, dtype)
 
 
+def broadcast_strides(tensor: torch.Tensor) -> tuple[int, int, int]:
+    """Of batches, rows and columns. They are zero where the tensor is broadcast."""
+    batches, rows, columns = (1, 1, 1, *tensor.shape)[-3:]
+    batch, row, column = (0, 0, 0, *tensor.stride())[-3:]
+    return batch if batches > 1 else 0, row if rows > 1 else 0, column if columns > 1 else 0
+
+
 def selected(device: torch.device) -> AbstractContextManager[Any]:
     """Makes a GPU the current one, which it nearly always is already."""
     is_current = device.type != "cuda" or device.index == torch._C._cuda_getDevice()
@@ -246,7 +253,12 @@ def tensor_on(device: torch.device, value: Any, dtype: DType) -> torch.Tensor:
     if isinstance(value, DeviceArray):
         tensor: torch.Tensor = value.tensor if value.dtype == dtype else value.astype(dtype).tensor
         return tensor if tensor.device == device else tensor.to(device)
-    array = np.asarray(value).astype(dtype)
+    array = np.asarray(value)
+    if 0 in array.strides and array.size > 1:  # what is broadcast is sent once
+        once = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        if once.size < array.size:
+            return tensor_on(device, once, dtype).expand(array.shape)
+    array = array.astype(dtype)
     held = HELD_AS[dtype]
     if array.size == 1 and held in _DTYPES:  # unlike a copy from the CPU, this does not wait for the device
         return torch.full(array.shape, array.view(_DTYPES[held]).item(), dtype=held, device=device)
@@ -339,9 +351,10 @@ _ON_NATIVE: Elementwise = _ON_BITS | {
 _ON_FP64: Elementwise = _ON_NATIVE | {np.matmul: torch.matmul}
 
 # These take a plain number as their second operand, which spares the device a step. Small products are timed in steps.
-_COMMUTATIVE = (np.add, np.multiply, np.maximum, np.minimum, np.equal, np.not_equal, np.bitwise_and)
+_COMMUTATIVE = (np.add, np.multiply, np.maximum, np.minimum, np.equal, np.not_equal, np.bitwise_and, np.bitwise_or)
+_WITH_A_LAST_NUMBER = (np.subtract, np.less, np.less_equal, np.greater, np.greater_equal, np.right_shift)
 _WITH_A_NUMBER: Elementwise = {
-    **{ufunc: _ON_NATIVE[ufunc] for ufunc in (*_COMMUTATIVE, np.less, np.greater, np.right_shift)},
+    **{ufunc: _ON_NATIVE[ufunc] for ufunc in (*_COMMUTATIVE, *_WITH_A_LAST_NUMBER)},
     np.maximum: torch.clamp_min,
     np.minimum: torch.clamp_max,
 }
@@ -423,6 +436,12 @@ def _full_like(array: DeviceArray, value: float) -> DeviceArray:
     return array.moved(lambda tensor: tensor_on(tensor.device, value, array.dtype).expand(array.shape).clone())
 
 
+def _clip(array: DeviceArray, least: Any, most: Any) -> Any:
+    if array.dtype == np.float64 and type(least) is type(most) is float:
+        return array.moved(lambda tensor: tensor.clamp(least, most))
+    return np.minimum(np.maximum(array, least), most)
+
+
 def _cumsum(array: DeviceArray, axis: int = 0) -> Any:
     sums = array.tensor.cumsum(axis)
     return DeviceArray(sums, _DTYPES[sums.dtype])
@@ -491,6 +510,7 @@ _OTHER_METHODS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
 _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.where: _where,
     np.take: _take,
+    np.repeat: lambda array, count, axis: array.moved(lambda tensor: tensor.repeat_interleave(count, axis)),
     np.take_along_axis: _take_along_axis,
     np.pad: _pad,
     np.split: _split,
@@ -503,12 +523,13 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.any: DeviceArray.any,
     np.all: DeviceArray.all,
     np.ravel: DeviceArray.ravel,
-    np.clip: lambda array, least, most: np.minimum(np.maximum(array, least), most),
+    np.clip: _clip,
     np.diff: lambda array, axis=-1: array.moved(lambda tensor: tensor.diff(dim=axis)),
+    np.nonzero: lambda array: tuple(array.tensor.nonzero().T.cpu().numpy()),
     np.argmax: lambda array: int(array.tensor.argmax()),
-    np.count_nonzero: lambda array: int(array.astype(bool, copy=False).sum()),
+    np.count_nonzero: lambda array: int(array.astype(bool, copy=False).tensor.sum()),
     np.array_equal: lambda one, other: one.shape == other.shape and bool((one == other).all()),
-    np.atleast_2d: lambda array: array.moved(torch.atleast_2d),
+    np.atleast_2d: lambda array: array if array.ndim > 1 else array[None],
     np.broadcast_to: lambda array, shape: array.moved(lambda tensor: tensor.expand(shape)),
     np.moveaxis: lambda array, source, target: array.moved(lambda tensor: tensor.movedim(source, target)),
     np.transpose: lambda array, axes: array.moved(lambda tensor: tensor.permute(axes)),

@@ -46,6 +46,9 @@ STRUCTURE = 6.0
 # In standard errors: a row, a column or a tile that is worth judging on its own. That accuses nothing by itself, so
 # the threshold only has to spare most healthy outputs the work (6e-7 for each part).
 UNLIKE_THE_REST = 5.0
+# An element that errs by this share of its reach is beyond every usual kernel. That decides no verdict. It only spares
+# a plainly wrong output the screen's search for a plan, and lets its window and sample be smaller.
+FAR_OFF = 1 / 32
 
 # ---- Does the error follow a pattern? (evidence.py, roundings.py, causes/)
 
@@ -107,17 +110,56 @@ ACTIVATION_ERROR = {"relu": 0.0, "gelu": 2.0**-21, "gelu-tanh": 2.0**-16, "silu"
 # Kernels for fp64 keep constants of fp32 precision: cuBLASLt's GELU was measured to err by 2.6e-10.
 ACTIVATION_ERROR_IN_FP64 = 2.0**-24
 
-# ---- The screen (quiet.py)
+# ---- The screen (quiet.py, faint_faults.py). A healthy output that misses one of these is only judged more slowly.
 
 # A fault that can be proven moves some element by more than this share of the resolution.
 LEAST_FAULT = 1 / 8
-# What cutting the running sum loses, in unit roundoffs of its peak, per term. Hopper cuts 0.75 u of the sum's binade,
-# which averages 0.72 of the sum, every 16 terms: 1 / 30. On average the running sum is well below its peak.
-CUT_OF_SUMS = 1 / 32
-# What cutting the terms themselves loses, per term that has the sum's sign. Hopper cuts u / 4 of the binade from each,
-# while the sum grows from zero: 0.09 at most. Terms of one sign count for 0.4 to 1 each, as their sizes vary more or
-# less. At 1 / 3, errors were measured to pass that were louder than the simulated kernels allow.
-CUT_OF_TERMS = 1 / 5
+# Times the error of one chain on tensor cores. Shorter instructions cut more, and the judge allows twice the loudest.
+CUTTING = 1.5
+# In unit roundoffs: how far apart the orders of multiplying by scales, and of adding C and the bias, can come out.
+ORDERS_OF_EPILOGUES = 4.0
+# A narrow step must change a value by this share of a usual one for each term, which is about five times what Hopper's
+# chains cut. Those of TF32 take shorter steps, and cut up to so many times more.
+TELLING_PER_TERM, TF32_CUTS = 2.0**-28, 4
+# In unit roundoffs: the least by which tensor cores leave sums too small, which is what their last cut loses.
+LEAST_CUT_GAIN = 0.7
+# In standard errors: how far above that the sums of fused multiply-adds must be shown to lie.
+UNCUT = 3.0
+# In unit roundoffs: split inputs whose sums are too short to be cut were measured to err by less than this.
+UNCUT_PIECES = 1.5
+# In standard errors, and below `SIGNIFICANT`: a pattern that the judge has to look at. One of 100,000 has that by
+# chance in one output of a thousand.
+SUSPECT = 6.0
+# The same for a gain or an offset, of which only one is tried.
+SUSPECT_TREND = 4.5
+# What is tried as the change of some terms' factor. The judge names no smaller one.
+FAINT_FACTORS = (1, 1 / 4, 1 / 16, 1 / 64)
+# Sums drift if they are this share of their reach on average. Random signs give a third, and one sign all of it.
+DRIFTING, OF_ONE_SIGN = 0.6, 0.95
+# Neighbouring terms share their sign if the squares of their sums are this many times their own. Random signs give 1.
+COHERENT = 2.0
+# The two forms of GELU differ by up to 2^-11. A limit above this could hide that.
+NEAREST_ACTIVATIONS = 2.0**-13
+
+# ---- The screen's test of noise (usual_noise.py). Each is stricter than the judge's own.
+
+# For `LOUDER_THAN_USUAL`. The simulation that it multiplies is good to 4%.
+SCREENED_NOISE = 1.05
+# Times `LEAST_MISROUNDED`.
+SCREENED_MISROUNDED = 1.25
+# The mean error, over its deviation. Normal noise has 0.8, and sums in different binades were measured to have 0.75.
+EVEN_NOISE = 0.7
+# The worst element, over the largest of as many normal numbers. Up to 1.56 was measured.
+TAIL_OF_NOISE = 1.7
+# The same over that simulation's mean error. `LOUDER_THAN_USUAL` and `PEAK` come to about 11.
+SCREENED_PEAK = 10.0
+# In deviations, beyond chance: how much louder than the rest a part may be, and how far it may lean. The judge's
+# window shows a lean of 0.027.
+MOST_UNEVEN_LEVEL, MOST_LEAN = 0.25, 0.015
+# In deviations: how much further it may lean as cutting does, which the judge allows up to its bound.
+MOST_CUT_LEAN = 0.05
+# A usual term must be this many times the noise. Where one is lost, the error then more than doubles.
+LEAST_TERM_OVER_NOISE = 2.0
 
 # ---- Replay (by_replay.py, causes/near_miss.py)
 

@@ -45,7 +45,9 @@ def _gelu(x: Array) -> Array:
 
 def _erfc(x: Any) -> Any:
     """NumPy has none. An array on a GPU has its own."""
-    return np.vectorize(math.erfc, otypes=[x.dtype])(x) if isinstance(x, np.ndarray | np.generic) else x.erfc()
+    if not isinstance(x, np.ndarray | np.generic):
+        return x.erfc()
+    return np.fromiter(map(math.erfc, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
 
 
 def _gelu_tanh(x: Array) -> Array:

@@ -1,6 +1,7 @@
 """Blocks: the rows and columns of a matrix that share one scale, zero point and shift."""
 
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,9 @@ def per_line(companion: Array, axis: int, size: int, extent: int) -> Array:
     """With each block's value repeated for all its lines along one axis. What already broadcasts is left as it is."""
     if companion.ndim < -axis or companion.shape[axis] in (1, extent):
         return companion
-    return np.take(companion, np.arange(extent) // size, axis)
+    lines: Any = (..., slice(extent), *[slice(None)] * (-1 - axis))
+    repeated: Array = np.repeat(companion, size, axis)[lines]
+    return repeated
 
 
 def _checked(side: Side, given: object) -> Block:

@@ -13,7 +13,7 @@ from gemmrepro.core.formats import Array, finite_part
 from gemmrepro.products.activations import ACTIVATIONS
 from gemmrepro.products.complex import as_real, is_complex
 from gemmrepro.products.groups import output_shape, split_groups
-from gemmrepro.products.operands import SIDES, Operands
+from gemmrepro.products.operands import SIDES, Operands, Side
 from gemmrepro.products.product import Product
 
 # The running sum is looked at this many times along K.
@@ -34,23 +34,33 @@ class Terms(NamedTuple):
 
     @classmethod
     def of(cls, piece: Product) -> "Terms":
-        factors, gain = [], piece.value("alpha")
-        for side in SIDES:
-            if piece.varies_along_k(f"scale_{side}") or f"shift_{side}" in piece.tensors:
-                factors.append(piece.dequantised(side))
-            else:
-                factors.append(piece.centred(side))
-                gain = gain * piece.value(f"scale_{side}")
-        beta = piece.value("beta")
-        c = np.where(beta == 0, 0.0, beta * piece.value("c"))  # as in BLAS, a zero beta hides whatever is in c
-        last = 1 if piece.activation else piece.value("scale_out")
-        return cls(factors[0], factors[1], last * gain, last * c, last * piece.value("bias"))
+        a, b = (piece.dequantised(side) if _is_scaled_inside(piece, side) else piece.centred(side) for side in SIDES)
+        return cls(a, b, *finishing(piece))
 
     def finish(self, sums: Array) -> Array:
         if np.any(self.gain != 1):
             sums = sums * self.gain
         addend = self.c + self.bias
         return sums + addend if addend.any() else sums
+
+
+def finishing(piece: Product) -> tuple[Array, Array, Array]:
+    """The gain, C and the bias of `Terms`."""
+    gain, c, bias = (piece.value(name) for name in ("alpha", "c", "bias"))
+    for side in SIDES:
+        if f"scale_{side}" in piece.tensors and not _is_scaled_inside(piece, side):
+            gain = gain * piece.value(f"scale_{side}")
+    if "beta" in piece.tensors:
+        beta = piece.value("beta")
+        c = np.where(beta == 0, 0.0, beta * c)  # as in BLAS, a zero beta hides whatever is in c
+    if piece.activation or "scale_out" not in piece.tensors:
+        return gain, c, bias
+    last = piece.value("scale_out")
+    return last * gain, last * c, last * bias
+
+
+def _is_scaled_inside(piece: Product, side: Side) -> bool:
+    return piece.varies_along_k(f"scale_{side}") or f"shift_{side}" in piece.tensors
 
 
 def activated(piece: Product, finished: Array) -> Array:

@@ -40,11 +40,14 @@ def cut_axis(operands: Operands) -> Axis:
 def output_shape(operands: Operands) -> tuple[int, ...]:
     """Of any product, with groups or without."""
     a, b = operands.a.shape, operands.b.shape
-    given = f"a is {spell_shape(a)} and b is {spell_shape(b)}"
+
+    def refusal(why: str) -> InputError:
+        return InputError(f"a is {spell_shape(a)} and b is {spell_shape(b)}, {why}")
+
     if len(a) < 2 or len(b) < 2:
-        raise InputError(f"{given}, but both must be matrices; give a vector as one row of a or one column of b")
+        raise refusal("but both must be matrices; give a vector as one row of a or one column of b")
     if a[-1] != b[-2]:
-        raise InputError(f"{given}, but a must be m x k and b must be k x n; is one of them transposed?")
+        raise refusal("but a must be m x k and b must be k x n; is one of them transposed?")
     columns = b[-1]
     if operands.activation is not None and activation_named(operands.activation).gated:
         if columns % 2:
@@ -58,7 +61,7 @@ def output_shape(operands: Operands) -> tuple[int, ...]:
     try:
         return *np.broadcast_shapes(a[:-2], b[:-2]), a[-2], columns
     except ValueError:
-        raise InputError(f"{given}, whose batch dimensions differ") from None
+        raise refusal("whose batch dimensions differ") from None
 
 
 def split_groups(operands: Operands) -> list[Group]:

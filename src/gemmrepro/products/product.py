@@ -92,6 +92,11 @@ class Product:
         return int(self.tensors["a"].shape[-1])
 
     @property
+    def kind(self) -> tuple[Any, ...]:
+        """What the products of one kernel have in common, whatever their shapes."""
+        return self.activation, *[(name, x.dtype) for name, x in self.tensors.items()]
+
+    @property
     def accumulator(self) -> str:
         """The format of full-precision sums."""
         return "fp64" if "fp64" in (self.format("a"), self.format("b")) else "fp32"
@@ -127,7 +132,13 @@ class Product:
         if name not in self.tensors:
             return np.full((1, 1, 1), OPERANDS[name].neutral, real)
         values, like = widen(self.tensors[name], real), shaped_like(name)
-        return per_line(values, K_AXIS[like], self.k_blocks[like], self.k) if like in SIDES else values
+        if like not in SIDES or values.shape[K_AXIS[like]] in (1, self.k):
+            return values
+        # Laid out as its matrix is, since arithmetic on two layouts at once is several times slower.
+        row, column = self.tensors[like].strides[-2:]
+        if abs(row) < abs(column):
+            return per_line(values.mT, -3 - K_AXIS[like], self.k_blocks[like], self.k).mT
+        return per_line(values, K_AXIS[like], self.k_blocks[like], self.k)
 
     def centred(self, side: Side) -> Array:
         """The stored numbers less their zero point, in fp64."""

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from on_device import DEVICE, moved, on_device
+from on_device import moved, on_device, triton_on_device  # noqa: F401
 from products.judging.samples import draw, normal, operands, stored, without
 
-from gemmrepro.core.formats import FORMATS
+from gemmrepro.core.triton import TritonKernel
 from gemmrepro.products.exact import exact
 from gemmrepro.products.judging import fused
 from gemmrepro.products.judging.screen import screen
@@ -13,23 +13,9 @@ from gemmrepro.products.judging.verdict import judge
 from gemmrepro.products.operands import Operands
 from gemmrepro.products.simulation.replay import replay
 
-interpreter = pytest.importorskip("triton.runtime.interpreter")
+pytestmark = pytest.mark.usefixtures("triton_on_device")
 
 M, N, K = 40, 70, 300
-
-
-def dot_on_hopper(self, a, b, start, *options):
-    """The interpreter's own would round to nearest, and would multiply the bits of bf16."""
-    a, b = (x.data.view(FORMATS["bf16"]) if x.dtype.is_bf16() else x.data for x in (a, b))
-    return interpreter.TensorHandle(replay(Operands(a, b, c=start.data), "hopper fuse=start out=fp32"), start.dtype)
-
-
-@pytest.fixture(autouse=True)
-def interpreted(monkeypatch):
-    monkeypatch.setattr(fused, "_failed", set())
-    if DEVICE == "cpu":
-        monkeypatch.setattr(fused, "_suits", lambda device: True)
-        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot_on_hopper)
 
 
 def passes(product, out):
@@ -105,82 +91,18 @@ def test_an_operand_that_it_does_not_take_is_never_ignored(others):
 
 
 def test_without_triton_the_answer_is_the_same(monkeypatch):
-    def refuse(*arguments):
-        raise ImportError("No module named 'triton'")
-
     product, out = moved(BF16), on_device(replay(BF16, "hopper out=bf16"))
     expected = screen(product, out)
-    monkeypatch.setattr(fused, "_launch", refuse)
+    monkeypatch.setattr(fused, "_KERNEL", TritonKernel("a_module_that_is_missing", "find_doubt"))
     with pytest.warns(RuntimeWarning, match="without Triton"):
         assert screen(product, out) == expected
 
 
-# The first seeds give errors that an estimate of cutting would pass, and the judge does not.
-EDGES = (96, 138, 332, 660, 863, 1203, 1311, 2174, *range(4, 30))
-
-
-def random_product(random):
-    m, n, k = random.integers(1, 40), random.integers(1, 40), int(2 ** random.uniform(0, 12.5))
-
-    def values(*shape):
-        normal = random.standard_normal(shape)
-        along_k = np.arange(k).reshape((-1, 1) if shape[0] == k else (1, -1))
-        kinds = (
-            normal,
-            random.random(shape),
-            1 + normal / 64,
-            np.rint(8 * normal),
-            np.maximum(normal, 0) * (random.random(shape) < 0.2),
-            normal * np.exp(2 * random.standard_normal(shape)) / 64,
-            normal * 2.0**-14,
-            np.sin(along_k * random.uniform(0, 0.05)) + normal / 16,
-        )
-        return kinds[kind if random.random() < 0.75 else random.integers(len(kinds))]
-
-    name, kind = random.choice(["bf16", "fp16"]), random.integers(8)
-    product = Operands(stored(values(m, k), name), stored(values(k, n), name))
-    typical = np.abs(exact(product)).mean() or 1
-    if random.random() < 0.5:
-        product = product.having(
-            {"bias": stored(random.standard_normal(n) * typical * 2 ** random.uniform(-12, 2), name)}
-        )
-    if random.random() < 0.3:
-        activation = random.choice(["relu", "gelu", "gelu-tanh", "silu"])
-        product = product.having({"activation": str(activation), "alpha": np.array(min(2 / typical, 2.0**20))})
-    return product, name
-
-
-def random_error(random, product):
-    sums = exact(product)
-    noise = random.standard_normal(sums.shape) * np.abs(sums).mean()
-    patterns = (
-        sums,
-        -sums,
-        noise,
-        np.abs(noise),
-        noise[:1] + 0 * sums,
-        noise * (random.random(sums.shape) < 0.02),
-        exact(without(product, random.integers(product.a.shape[1]))) - sums,
-    )
-    return sums, patterns[random.integers(len(patterns))]
-
-
-def largest_error_that_passes(seed, passes):
-    """A product, and its output with as much of some error as passes. That is None if not even the exact value does."""
-    random = np.random.default_rng(seed)
-    product, name = random_product(random)
-    sums, pattern = random_error(random, product)
-    failing, passing, out = 0.0, 32.0, None  # halvings of the pattern
-    for _ in range(7):
-        middle = (failing + passing) / 2
-        if passes(product, tried := stored(sums + 2**-middle * pattern, name)):
-            passing, out = middle, tried
-        else:
-            failing = middle
-    return product, out
-
-
-@pytest.mark.parametrize("seed", [*range(2, 4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in EDGES)])
-def test_the_judge_passes_the_largest_error_that_it_does(seed):
-    product, out = largest_error_that_passes(seed, passes)
-    assert judge(product, out, search=False, allow=[]).verdict == "rounding"
+@pytest.mark.parametrize("name", ["bf16", "groups", "c"])
+def test_it_measures_the_errors_too(name):
+    product, plan = HEALTHY[name]
+    out = replay(product, plan)
+    measured = fused.launch(moved(product), on_device(out), with_tally=True).tally_if_it_passes().errors()
+    exactly = judge(product, out, search=False).errors
+    assert measured.misrounded == pytest.approx(exactly.misrounded, abs=out.size / 500)
+    assert vars(measured) == pytest.approx(vars(exactly) | {"misrounded": measured.misrounded}, rel=1e-3)

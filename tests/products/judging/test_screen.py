@@ -7,8 +7,9 @@ from products.judging.samples import draw, normal, operands, stored, without
 
 from gemmrepro.core.formats import FORMATS
 from gemmrepro.products.exact import exact
-from gemmrepro.products.judging import usual_plans
-from gemmrepro.products.judging.screen import judge_briefly, screen
+from gemmrepro.products.judging import fused, usual_plans
+from gemmrepro.products.judging.deferred import DeferredJudgement, judge_lazily
+from gemmrepro.products.judging.screen import Screening, judge_briefly, screen
 from gemmrepro.products.judging.survey import survey
 from gemmrepro.products.judging.verdict import judge
 from gemmrepro.products.operands import Operands
@@ -34,6 +35,11 @@ def grouped():
     return Operands(draw((M, K), "bf16"), draw((3, K, N), "bf16", 1), group_ends=np.array([16, 16, M]))
 
 
+@pytest.fixture
+def only_by_plans(monkeypatch):
+    monkeypatch.setattr("gemmrepro.products.judging.screen.usual_ways", lambda product: [])
+
+
 def screened(product, out, allow=None):
     on_cpu = screen(product, out, allow)
     usual_plans._recent.clear()  # another plan may give the same bits
@@ -48,7 +54,7 @@ HEALTHY = {
     "one sign": (operands(M, N, 4096, "bf16", low=0), "hopper out=bf16", [], "within-bound"),
     "bias": (operands(M, N, K, "fp16", bias=draw(N, "fp16")), "hopper out=fp16", [], "within-bound"),
     "groups": (grouped(), "hopper out=bf16", [], "within-bound"),
-    "fp32": (normal(M, N, K, "fp32"), "fma out=fp32", [], "window-replayed"),
+    "fp32": (normal(M, N, K, "fp32"), "fma out=fp32", [], "within-bound"),
     "tf32": (normal(M, N, K, "fp32"), "hopper inputs=tf32-cut out=fp32", ["tf32"], "window-replayed"),
     "tf32, split": (normal(M, N, K, "fp32"), "hopper inputs=tf32 split=4/64 out=fp32", ["tf32"], "window-replayed"),
     "partials": (normal(M, N, K, "bf16"), "hopper split=4/64 partials=bf16 out=bf16", ["partials"], "window-replayed"),
@@ -58,13 +64,88 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize(("product", "plan", "steps", "code"), HEALTHY.values(), ids=HEALTHY)
-def test_usual_kernels_pass_with_the_judges_verdict(product, plan, steps, code):
+def test_usual_kernels_pass_with_the_judges_verdict(monkeypatch, product, plan, steps, code):
     out = replay(product, plan)
     passed, full = screened(product, out, allow=[]), judge(product, out, allow=[])
     assert (list(passed.steps), passed.reason.code) == (steps, code)
     assert (passed.verdict, passed.explanations, passed.permitted) == (full.verdict, full.explanations, full.permitted)
+    monkeypatch.setattr(fused, "launch", lambda *_: None)  # test_fused.py holds its own, rougher figures to these
     brief = judge_briefly(moved(product), on_device(out))
     assert vars(brief.errors) == pytest.approx(vars(full.errors))
+
+
+def gated(name, **others):
+    return operands(M, 2 * N, K, name, activation="silu-mul", alpha=np.array(0.25), **others)
+
+
+def block_scaled_fp8():
+    return operands(M, N, K, "e4m3", scale_a=draw((M, 4), "fp32", 3, 0.5), scale_b=draw((4, N), "fp32", 4, 0.5))
+
+
+BIASED = operands(M, N, K, "bf16", bias=draw(N, "bf16"))
+# No library has this order, so no usual plan gives it.
+RARE_ORDER = "split=3 deal=48 lanes=5/16"
+IN_ANY_ORDER = {
+    "fp32": (normal(M, N, K, "fp32"), f"fma {RARE_ORDER} out=fp32", []),
+    "fp32, GELU": (operands(160, 128, 256, "fp32", activation="gelu", alpha=np.array(0.1)), "fma out=fp32", []),
+    "fp64": (normal(M, N, K, "fp64"), f"fma {RARE_ORDER} out=fp64", []),
+    "wide output": (normal(M, N, K, "bf16"), f"hopper {RARE_ORDER} out=fp32", []),
+    "fp8 output": (operands(M, N, K, "fp16", alpha=np.array(40.0)), "hopper overflow=saturate out=e4m3", []),
+    "gated": (gated("fp16"), f"hopper {RARE_ORDER} out=fp16", []),
+    "tf32": (normal(M, N, K, "fp32"), f"hopper inputs=tf32-away {RARE_ORDER} out=fp32", ["tf32"]),
+    "fp8": (scaled_fp8(), "hopper chunk=128 split=2 deal=128 scales=a-first out=bf16", ["fp8-accumulator"]),
+    "fp8, blocks": (block_scaled_fp8(), "hopper scales=b-first out=bf16", ["fp8-accumulator"]),
+    "int4": (four_bits(), f"hopper dequantise=bf16 {RARE_ORDER} out=bf16", ["dequantised"]),
+    "late bias": (BIASED, f"hopper {RARE_ORDER} bias=late out=bf16", ["bias"]),
+    "late GELU": (BIASED.having({"activation": "gelu"}), f"hopper {RARE_ORDER} activate=late out=bf16", ["bias"]),
+    "late gate": (gated("bf16"), f"hopper {RARE_ORDER} activate=late out=bf16", ["bias"]),
+}
+
+
+@pytest.mark.parametrize(("product", "plan", "steps"), IN_ANY_ORDER.values(), ids=IN_ANY_ORDER)
+def test_a_usual_way_passes_in_any_order_and_not_with_a_lost_term(monkeypatch, product, plan, steps):
+    for needing_a_plan in ("replay_whole", "replay_window"):
+        monkeypatch.setattr(f"gemmrepro.products.judging.screen.{needing_a_plan}", lambda *_: None)
+    out = replay(product, plan)
+    assert list(screened(product, out).steps) == steps
+    assert not steps or screened(product, out, allow=[]) is None
+    assert screened(product, replay(without(product, 70), plan)) is None
+
+
+def test_a_faint_term_that_is_lost_from_a_wide_output_is_doubtful():
+    product = normal(M, N, K, "fp32")
+    product.a[:, 70] *= 2.0**-18
+    assert screened(product, replay(product, "fma out=fp32"))
+    assert screened(product, replay(without(product, 70), "fma out=fp32")) is None
+
+
+def with_atomics(product, slices):
+    """Each element gets its slices in an order of its own."""
+    k, name = product.a.shape[1], "fp16" if product.a.dtype == np.float16 else "bf16"
+    parts = [replay(without(product, np.arange(k) // 32 % slices != i), f"hopper out={name}") for i in range(slices)]
+    return np.cumsum(np.random.default_rng(0).permuted(np.stack(parts), axis=0), axis=0)[-1]
+
+
+@pytest.mark.parametrize(("name", "slices"), [("fp16", 4), ("bf16", 8), ("fp16", 16)])
+@pytest.mark.parametrize("place", [lambda product, out: (product, out), lambda x, y: (moved(x), on_device(y))])
+def test_atomics_pass_by_their_noise_only_with_nothing_promised(name, slices, place):
+    def by_noise(out, allow=None):
+        return Screening(*place(product, out), by_noise=True)._passing_way(allow)
+
+    product = normal(M, N, K, name)
+    out = with_atomics(product, slices)
+    assert by_noise(out).steps == ("partials",)
+    assert by_noise(out, allow=["partials"]) is None
+    out[:16, :16] = with_atomics(without(product, 70), slices)[:16, :16]
+    assert by_noise(out) is None
+
+
+def test_the_judge_names_the_steps_of_an_output_that_passed_by_its_noise():
+    product = normal(M, N, K, "fp16")
+    out = replay(product, "fma lanes=32 products=fp16 out=fp16")
+    judgement = judge_lazily(product, out)
+    assert isinstance(judgement, DeferredJudgement)
+    assert judgement.explanations == [["products"]]
 
 
 @pytest.mark.parametrize(("product", "plan"), [case[:2] for case in HEALTHY.values()], ids=HEALTHY)
@@ -75,6 +156,7 @@ def test_one_lost_term_is_doubtful(product, plan):
 @pytest.mark.parametrize("value", [np.nan, np.inf, 0, 1.02])
 def test_one_wrong_element_in_the_last_strip_is_doubtful(monkeypatch, value):
     monkeypatch.setattr("gemmrepro.products.product.DEVICE_TILE", (2**14, 2**14))
+    monkeypatch.setattr("gemmrepro.products.judging.screen._DEVICE_TILE", (2**14, 2**14))
     product = operands(300, 300, 32, "bf16", low=0)
     out = replay(product, "hopper out=bf16")
     assert screened(product, out)
@@ -135,6 +217,7 @@ def test_the_survey_picks_the_same_window_on_a_device(monkeypatch, tile, product
     assert elsewhere.tally == pytest.approx(on_cpu.tally)
 
 
+@pytest.mark.usefixtures("only_by_plans")
 def test_a_fault_under_narrow_noise_outside_the_corner_is_doubtful():
     product, plan = LARGE["tf32"]
     out = replay(product, plan)
@@ -143,6 +226,7 @@ def test_a_fault_under_narrow_noise_outside_the_corner_is_doubtful():
     assert screened(product, out) is None
 
 
+@pytest.mark.usefixtures("only_by_plans")
 @pytest.mark.parametrize("order", ["a-first", "b-first"])
 def test_a_plan_that_only_the_rest_of_the_output_tells_from_another_passes(order):
     scales = {"scale_a": draw((1024, 1), "fp32", 3, 0.5), "scale_b": draw((1, 1024), "fp32", 4, 0.5)}
@@ -151,6 +235,7 @@ def test_a_plan_that_only_the_rest_of_the_output_tells_from_another_passes(order
     assert f"scales={order}" in screened(product, out).reason.fields["plan"]
 
 
+@pytest.mark.usefixtures("only_by_plans")
 @pytest.mark.parametrize("plan", ["fma out=fp32", "hopper inputs=tf32 out=fp32"])
 def test_a_gpu_holds_a_plan_to_every_element(monkeypatch, plan):
     monkeypatch.setattr(usual_plans, "_AT_ONCE", 0)

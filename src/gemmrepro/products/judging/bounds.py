@@ -10,7 +10,7 @@ import numpy as np
 
 from gemmrepro.core.formats import FORMATS, Array, Limits, finite_part, is_integer, limits, quantum, round_inputs
 from gemmrepro.core.lazy import lazy
-from gemmrepro.judge.thresholds import REVEALING, UNUSUAL_ORDER
+from gemmrepro.judge.thresholds import FAR_OFF, REVEALING, UNUSUAL_ORDER
 from gemmrepro.products.exact import STRETCHES, Terms
 from gemmrepro.products.judging.residual import Residual
 from gemmrepro.products.operands import SIDES
@@ -104,6 +104,10 @@ class Bounds:
         return size
 
     @lazy
+    def is_far_off(self) -> bool:
+        return bool(np.any(self.residual.excess > FAR_OFF * self.size))
+
+    @lazy
     def resolution(self) -> Array:
         """The largest term that one narrow step, or else one full-precision step, can swallow whole."""
         reach, form, fraction = self.residual.reach, narrow_output(self.piece), fp8_fraction(self.piece)
@@ -161,13 +165,15 @@ class Bounds:
         """
         a, b, gain = self.residual.terms[:3]
         size = np.zeros((1, 1, 1))
-        for side, factor in (("a", a), ("b", b)):
+        for side in SIDES:
             names = self.piece.tensors.keys() & {f"zero_{side}", f"shift_{side}"}
             if names:
                 offset = np.abs(self.piece.value(f"zero_{side}"))
                 if self.piece.varies_along_k(f"scale_{side}") or f"shift_{side}" in names:
                     offset = offset * np.abs(self.piece.value(f"scale_{side}"))
-                offset = np.broadcast_to(offset + np.abs(self.piece.value(f"shift_{side}")), factor.shape)
+                offset = offset + np.abs(self.piece.value(f"shift_{side}"))
+                if offset.shape[K_AXIS[side]] != self.piece.k:  # BLAS takes no broadcast matrix
+                    offset = np.repeat(offset, self.piece.k, K_AXIS[side])
                 left, right = (offset, b) if side == "a" else (a, offset)
                 size = size + np.abs(left @ right) + np.sqrt(np.square(left) @ np.square(right))
         return self.residual.in_output(np.abs(gain) * size)

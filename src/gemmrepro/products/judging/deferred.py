@@ -113,7 +113,7 @@ def judge_lazily(
     operands: Operands, out: Array, *, allow: Collection[str] | None = None, search: bool = True
 ) -> Judgement:
     """As `judge_now`. If the screen passes the output, all but the verdict is worked out when it is first read."""
-    screening = Screening(operands, out)
+    screening = Screening(operands, out, by_noise=True)
     allow = None if allow is None else tuple(allow)
     tensors = {**operands.tensors(), "out": out}
     size = sum([x.nbytes for x in tensors.values()])
@@ -154,7 +154,7 @@ def _finished(
 
 def _as_screened(judgement: Judgement, passed: Passed | None) -> Judgement:
     """The judge's whole account. What the screen has said stands, since the caller may have acted on it."""
-    if passed is None:
+    if passed is None or (passed.may_be_other_steps and judgement.verdict == passed.verdict):
         return judgement
 
     screened = replace(judgement, explanations=passed.explanations, permitted=passed.permitted)
@@ -188,18 +188,15 @@ class DeferredJudgement(Judgement):
     coverage: Any = _Later()
     basis: Any = _Later()
     reasons: Any = _Later()
+    narrow: Any = _Later()
+    explanations: Any = _Later()
 
     @classmethod
     def of(cls, passed: Passed, snapshot: Snapshot) -> "DeferredJudgement":
         judgement = object.__new__(cls)
-        judgement.__dict__.update(
-            verdict=passed.verdict,
-            narrow=list(passed.steps),
-            explanations=passed.explanations,
-            permitted=passed.permitted,
-            outputs=[],
-            _snapshot=snapshot,
-        )
+        judgement.__dict__.update(verdict=passed.verdict, permitted=passed.permitted, outputs=[], _snapshot=snapshot)
+        if not passed.may_be_other_steps:
+            judgement.__dict__.update(narrow=list(passed.steps), explanations=passed.explanations)
         return judgement
 
     def __eq__(self, other: object) -> bool:

@@ -5,29 +5,32 @@ all do where Triton cannot run.
 """
 
 import math
-import warnings
 from collections import defaultdict
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from gemmrepro.core import triton
 from gemmrepro.core.formats import FORMATS, Array, DType, limits, name_of, widen
-from gemmrepro.core.torch_array import DeviceArray, selected, tensor_on
-from gemmrepro.judge.thresholds import ACTIVATION_ERROR
+from gemmrepro.core.torch_array import DeviceArray, broadcast_strides, tensor_on
+from gemmrepro.judge.deviation import Tally
+from gemmrepro.judge.thresholds import ACTIVATION_ERROR, CUTTING
+from gemmrepro.products.activations import ACTIVATIONS
 from gemmrepro.products.blocks import count_blocks
 from gemmrepro.products.exact import STRETCHES
 from gemmrepro.products.groups import checked_ends, cut_axis
-from gemmrepro.products.judging.quiet import allowance_for, can_be_quiet
+from gemmrepro.products.judging.quiet import allowance_for
 from gemmrepro.products.operands import Operands
 
 _ROWS, _COLUMNS = 128, 64  # of a tile
 _CONSTANTS, _OPTIONS = (STRETCHES, _ROWS, _COLUMNS), {"num_warps": 8, "num_stages": 3, "enable_fp_fusion": True}
-_POINTERS = (1, 6, 12, 16, 20, 24, 28)  # the places of the arguments whose format, or absence, is compiled in
+_POINTERS = (1, 2, 7, 13, 17, 21, 25, 29)  # the places of the arguments whose format, or absence, is compiled in
 _RUN = 16  # as in fused_kernel.py
-_LEAST_CAPABILITY = 8  # NVIDIA's first with tensor cores for bf16
+_LEAST_CAPABILITY = 8  # NVIDIA's first with tensor cores for bf16. The argument for the kernel's own sums is for those.
+_TALLIED = 6  # numbers for each tile: the first fields of `Tally`
 _MOST_BLOCKS = 2**31 - 1
 
 # The formats of one byte whose values fp16 and bf16 both hold.
@@ -44,34 +47,43 @@ _MODERATE = 2.0**40  # a number that is further from 1 could take fp32 out of it
 
 # The kernel's own fp32 sums and activations get these shares of what is allowed for rounding, and for the activation.
 _OWN_LUCK, _OWN_FUNCTION_ERROR = 1 / 8, 1 / 2
-# Times the chain's own error. Shorter instructions cut more than it does, and the judge allows twice the loudest chain.
-_CUTTING = 1.5
 
-_variants: dict[tuple[Any, ...], Any] = {}
+_KERNEL = triton.TritonKernel("gemmrepro.products.judging.fused_kernel", "find_doubt")
 _clear_flags: dict[torch.device, list[torch.Tensor]] = defaultdict(list)  # to use one again spares a launch
-_failed: set[torch.device] = set()  # where Triton has not worked
 
 
 class Launched(NamedTuple):
+    """Both methods wait for the kernel."""
+
     doubted: torch.Tensor
+    tallies: torch.Tensor | None
 
     def passes(self) -> bool:
-        """Waits for the kernel."""
         if self.doubted.item():
             return False
         _clear_flags[self.doubted.device].append(self.doubted)
         return True
 
+    def tally_if_it_passes(self) -> Tally | None:
+        """Against the kernel's own sums, which are good to about 2e-7. So `misrounded` is only about right."""
+        assert self.tallies is not None
+        totals = torch.cat([self.tallies[:1].amax(1), self.tallies[1:].sum(1)])
+        if not self.passes():
+            return None
+        largest, absolute, squares, exact_squares, finite, misrounded = totals.tolist()
+        return Tally(largest, absolute, squares, exact_squares, int(finite), int(misrounded))
 
-def launch(operands: Operands, out: Array) -> Launched | None:
+
+def launch(operands: Operands, out: Array, with_tally: bool = False) -> Launched | None:
     """None if the kernel does not take such a product. `out` has the product's shape."""
     a, b = operands.a, operands.b
     if not (isinstance(a, DeviceArray) and isinstance(b, DeviceArray) and isinstance(out, DeviceArray)):
         return None
     device = out.tensor.device
-    if device in _failed or not can_be_quiet(a.dtype, b.dtype, out.dtype, operands.activation) or not _suits(device):
+    is_gated = operands.activation and ACTIVATIONS[operands.activation].gated
+    if out.dtype not in _HALVES or is_gated or triton.capability(device) < _LEAST_CAPABILITY:
         return None
-    prepared = _prepared(operands, out, device)
+    prepared = None if triton.has_failed(device) else _prepared(operands, out, device)
     if prepared is None:
         return None
     blocks, arguments = prepared
@@ -79,35 +91,11 @@ def launch(operands: Operands, out: Array) -> Launched | None:
         doubted = _clear_flags[device].pop()
     except IndexError:
         doubted = torch.zeros(1, dtype=torch.int32, device=device)
-    try:
-        with selected(device):
-            _launch(device, blocks, [doubted, *arguments])
-    except Exception as error:  # Triton needs a C compiler and Python's headers, and its errors share no class
-        _failed.add(device)
-        message = f"gemmrepro screens without Triton, which is slower: {type(error).__name__}: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return None
-    return Launched(doubted)
-
-
-@cache
-def _suits(device: torch.device) -> bool:
-    """The argument for the kernel's own sums holds for NVIDIA's tensor cores."""
-    if device.type != "cuda" or torch.version.cuda is None:
-        return False
-    return torch.cuda.get_device_capability(device)[0] >= _LEAST_CAPABILITY
-
-
-def _launch(device: torch.device, blocks: int, arguments: list[Any]) -> None:
-    """Triton would take longer to find the compiled variant than a small product takes, so they are kept here."""
-    *_, activation, b_by_column = arguments
-    variant = device, activation, b_by_column, *[getattr(arguments[place], "dtype", None) for place in _POINTERS]
-    if compiled := _variants.get(variant):
-        compiled[blocks, 1, 1](*arguments, *_CONSTANTS)
-    else:
-        from gemmrepro.products.judging.fused_kernel import find_doubt  # imports Triton
-
-        _variants[variant] = find_doubt[blocks, 1, 1](*arguments, *_CONSTANTS, **_OPTIONS)
+    tallies = torch.zeros(_TALLIED, blocks, dtype=torch.float64, device=device) if with_tally else None
+    arguments = [doubted, tallies, *arguments]
+    variant = *arguments[-2:], *[getattr(arguments[place], "dtype", None) for place in _POINTERS]
+    has_launched = _KERNEL.launch(device, blocks, [*arguments, *_CONSTANTS], variant, **_OPTIONS)
+    return Launched(doubted, tallies) if has_launched else None
 
 
 def _prepared(operands: Operands, out: Array, device: torch.device) -> tuple[int, list[Any]] | None:
@@ -143,7 +131,7 @@ def _prepared(operands: Operands, out: Array, device: torch.device) -> tuple[int
         if array.dtype not in _LOADABLE or not _fits(array.shape, (*batch_shape, m, n), shared_along):
             return None
         tensor = _in_batches(tensor_on(device, array, array.dtype), batch_shape)
-        epilogue += (tensor, *_strides(tensor))
+        epilogue += (tensor, *broadcast_strides(tensor))
 
     half = halves.pop() if halves else FORMATS["fp16"]
     a = _in_batches(tensor_on(device, operands.a, half), batch_shape)
@@ -151,7 +139,7 @@ def _prepared(operands: Operands, out: Array, device: torch.device) -> tuple[int
     b_by_column = b.stride(-2) == 1 and b.stride(-1) != 1
     factors = *_in_runs(a, -1), *_in_runs(b, -2 if b_by_column else -1)
     has_epilogue = bool(operands.activation) or numbers != (1, 1, 1) or not _PLAIN.issuperset(tensors)
-    allowed = _allowed(k, operands.a.dtype, operands.b.dtype, out.dtype, has_epilogue, operands.activation)
+    allowed = _allowed(k, out.dtype, has_epilogue, operands.activation)
     return blocks, [ends, m, n, k, row_tiles, *factors, *epilogue, *numbers, *allowed, operands.activation, b_by_column]
 
 
@@ -172,12 +160,13 @@ def _take_numbers(tensors: dict[str, Any]) -> tuple[float, float, float] | None:
 
 
 @lru_cache(maxsize=256)
-def _allowed(k: int, a: DType, b: DType, out: DType, has_epilogue: bool, activation: str | None) -> tuple[float, ...]:
+def _allowed(k: int, out: DType, has_epilogue: bool, activation: str | None) -> tuple[float, ...]:
     """quiet.py's allowance, less what the kernel's own arithmetic may err, and then the limits of the output."""
-    whole, form = allowance_for(k, a, b, out, has_epilogue), limits(name_of(out))
+    form = limits(name_of(out))
+    whole = allowance_for(k, "fp32", form.unit / 2, has_epilogue)
     function_error = (1 - _OWN_FUNCTION_ERROR) * ACTIVATION_ERROR[activation] if activation else 0.0
     luck = whole.luck * (1 - _OWN_LUCK)
-    return luck, _CUTTING, whole.most, whole.if_exact, function_error, form.unit, form.tiny, form.largest
+    return luck, CUTTING, whole.most, whole.if_exact, function_error, form.unit, form.tiny, form.largest
 
 
 @lru_cache(maxsize=256)
@@ -193,18 +182,11 @@ def _in_batches(tensor: torch.Tensor, batch_shape: list[int]) -> torch.Tensor:
     return tensor.expand(*batch_shape, -1, -1).flatten(0, -3)
 
 
-def _strides(tensor: torch.Tensor) -> tuple[int, int, int]:
-    """Of batches, rows and columns. They are zero where the tensor is broadcast."""
-    batches, rows, columns = (1, 1, 1, *tensor.shape)[-3:]
-    batch, row, column = (0, 0, 0, *tensor.stride())[-3:]
-    return batch if batches > 1 else 0, row if rows > 1 else 0, column if columns > 1 else 0
-
-
 def _in_runs(matrix: torch.Tensor, axis: int) -> tuple[torch.Tensor, int, int]:
     """Dense, aligned and a whole number of runs long along the axis, and the strides of batches and lines in runs."""
-    strides, length = _strides(matrix), matrix.shape[axis]
+    strides, length = broadcast_strides(matrix), matrix.shape[axis]
     batch, line = strides[0], strides[-3 - axis]
     if strides[axis] != 1 or (batch | line | length | matrix.data_ptr()) % _RUN:
         matrix = torch.constant_pad_nd(matrix if axis == -1 else matrix.mT, (0, -length % _RUN)).contiguous()
-        batch, line, _ = _strides(matrix)
+        batch, line, _ = broadcast_strides(matrix)
     return matrix, batch // _RUN, line // _RUN

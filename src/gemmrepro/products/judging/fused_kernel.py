@@ -5,7 +5,7 @@ A tile takes up to three passes along K, and stops after the first that passes i
 1. One chain, as most kernels add. An output that is this sum, rounded, is that of a legal kernel in every bit.
 2. Sums that stand in for the exact ones. They start afresh every `DEPTH` terms and are added in fp32, so they err far
    less than a chain does. The limit is u * sqrt(K) * max(peak, norm), less what they may err, and then what cutting
-   loses. That is not estimated, as in quiet.py, but is measured by how far the chain is from these sums.
+   loses, which is measured by how far the chain is from these sums.
 3. The norm, which only raises the limit.
 
 No size or stride is specialised on, so a new shape compiles nothing. `a` and `b` are dense along one axis and padded to
@@ -31,7 +31,7 @@ _COUNTS = (
 
 @triton.jit(do_not_specialize=_COUNTS, do_not_specialize_on_alignment=(*_EPILOGUE, "ends"))
 def find_doubt(
-    doubted, ends, m: tl.int32, n: tl.int32, k: tl.int32, row_tiles: tl.int32,
+    doubted, tallies, ends, m: tl.int32, n: tl.int32, k: tl.int32, row_tiles: tl.int32,
     a, a_batch: tl.int64, a_line: tl.int64,
     b, b_batch: tl.int64, b_line: tl.int64,
     out, out_batch: tl.int64, out_row: tl.int64, out_column: tl.int64,
@@ -44,7 +44,10 @@ def find_doubt(
     ACTIVATION: tl.constexpr, B_BY_COLUMN: tl.constexpr, STRETCHES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Sets `doubted` unless every element is quiet. With `ends`, each batch has only its own group of the rows."""
+    """Sets `doubted` unless every element is quiet. With `ends`, each batch has only its own group of the rows.
+
+    `tallies` has a column for each tile, for the sizes of its errors. Those take the second pass.
+    """
     column_tiles = tl.cdiv(n, COLUMNS)
     batch, tile = tl.program_id(0) // (row_tiles * column_tiles), tl.program_id(0) % (row_tiles * column_tiles)
     band, place = tile // (column_tiles * _ROWS_TOGETHER), tile % (column_tiles * _ROWS_TOGETHER)
@@ -87,7 +90,12 @@ def find_doubt(
         added, addend = added + own, addend + tl.abs(own)
     got = _load(out + batch * out_batch + rows * out_row + columns * out_column, is_element)
     finished = chain * gain + added
-    if _all(_excess(got, finished, is_element, scale_out, function_error, unit, tiny, largest, ACTIVATION) <= 0):
+    excess = _excess(got, finished, is_element, scale_out, function_error, unit, tiny, largest, ACTIVATION)
+    is_chain = _all(excess <= 0)
+    if tallies is None:  # noqa: SIM102, since Triton decides this one when it compiles
+        if is_chain:
+            return
+    if tl.atomic_add(doubted, 0, sem="relaxed") != 0:  # unlike a load, this gives all threads the same answer
         return
 
     sums, peak = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -98,11 +106,16 @@ def find_doubt(
         peak = tl.maximum(peak, tl.abs(tl.where(ends_a_stretch, sums, 0)))
     finished, gain, cut = sums * gain + added, tl.abs(gain), tl.abs(chain - sums) * cutting
     excess = _excess(got, finished, is_element, scale_out, function_error, unit, tiny, largest, ACTIVATION)
+    if tallies is not None:
+        _tally(tallies, got, _activated(finished, ACTIVATION) * scale_out, is_element, unit, tiny, largest)
+        if is_chain:
+            return
 
-    # The first terms bound the quantum of all from above. A sum can be exact only if it is below 2^24 of those.
+    # The first terms bound the quantum of all from above. A sum can be exact only if it is below 2^24 of those,
+    # and if both passes gave the same.
     left, right = _factors(a, b, b_step, has_row, b_columns, k, 0, B_BY_COLUMN)
     left, right = tl.abs(left.to(tl.float32)), tl.abs(right.to(tl.float32))
-    exact_below = 2.0**24 * _quantum(left, 1)[:, None] * _quantum(right, 0)[None, :]
+    exact_below = tl.where(chain == sums, 2.0**24 * _quantum(left, 1)[:, None] * _quantum(right, 0)[None, :], 0)
 
     limit = _limit(peak, cut, gain, addend, exact_below, luck, most, if_exact, largest)
     if _all(excess <= _through(limit, finished, ACTIVATION) * tl.abs(scale_out)):
@@ -129,10 +142,29 @@ def _factors(a, b, b_step, has_row, b_columns, k, step, B_BY_COLUMN: tl.constexp
 @triton.jit
 def _excess(got, finished, is_element, scale_out, function_error, unit, tiny, largest, ACTIVATION: tl.constexpr):
     """The error less half an ulp and the activation's own. A NaN or an infinity anywhere makes it one of those."""
-    binade = (got.to(tl.int32, bitcast=True) & _EXPONENT_BITS).to(tl.float32, bitcast=True)
-    slack = tl.minimum(tl.maximum(binade, tiny), largest) * unit + function_error * tl.abs(finished * scale_out)
+    slack = _half_ulp(got, unit, tiny, largest) + function_error * tl.abs(finished * scale_out)
     excess = tl.abs(got - _activated(finished, ACTIVATION) * scale_out) - slack
     return tl.where(is_element, tl.where(tl.abs(finished) < _HUGE, excess, float("inf")), 0)
+
+
+@triton.jit
+def _half_ulp(values, unit, tiny, largest):
+    binade = (values.to(tl.int32, bitcast=True) & _EXPONENT_BITS).to(tl.float32, bitcast=True)
+    return tl.minimum(tl.maximum(binade, tiny), largest) * unit
+
+
+@triton.jit
+def _tally(tallies, got, exact, is_element, unit, tiny, largest):
+    """In the order of `Tally`'s fields."""
+    own, tiles = tallies + tl.program_id(0), tl.num_programs(0).to(tl.int64)
+    exact = tl.where(is_element, exact, 0)
+    error = tl.abs(got - exact)
+    tl.store(own, tl.max(error))
+    tl.store(own + tiles, tl.sum(error.to(tl.float64)))
+    tl.store(own + 2 * tiles, tl.sum(error.to(tl.float64) * error))
+    tl.store(own + 3 * tiles, tl.sum(exact.to(tl.float64) * exact))
+    tl.store(own + 4 * tiles, tl.sum(is_element.to(tl.int32)))
+    tl.store(own + 5 * tiles, tl.sum((error > _half_ulp(exact, unit, tiny, largest)).to(tl.int32)))
 
 
 @triton.jit

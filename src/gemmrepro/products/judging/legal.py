@@ -55,6 +55,10 @@ _MOST_GPUS = 8  # in one machine, each of which may add a part of K
 _TILE = 32  # the k in one tile of a typical kernel
 
 
+def most_usual_slices(k: int) -> int:
+    return min(MOST_USUAL_SLICES, max(math.ceil(k / _TILE), _MOST_GPUS))
+
+
 class LegalKernels:
     """Nothing is simulated until it is asked for, and an output at full precision asks only for `full`."""
 
@@ -272,7 +276,7 @@ class LegalKernels:
         a, b = (np.flip(self._plain.tensors[side], K_AXIS[side]).copy() for side in SIDES)
         backwards = [self._in_place(split=cut) for cut in cuts[1::2] + cuts[-1:]]
 
-        most_usual = min(MOST_USUAL_SLICES, max(math.ceil(k / _TILE), _MOST_GPUS))
+        most_usual = most_usual_slices(k)
         kernels = []
         for piece, ladder in ((self._plain, plans), (self._plain.having(a=a, b=b), backwards)):
             few = [plan for plan in ladder if plan.slices(k) <= most_usual]

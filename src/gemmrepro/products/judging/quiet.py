@@ -1,152 +1,178 @@
-"""The screen's first test: every element of a 16-bit output is as quiet as full-precision tensor cores are.
+"""The screen's test of a way to compute a product: every element is what that way gives, in some order of fp32 sums.
 
-An element is quiet if its excess, which is its error less half an ulp of the output, is at most
+An element is quiet if it is the way's result, rounded, for some sum that is at most this far from the exact one:
 
-    u * (sqrt(K) * reach  +  K / 32 * peak  +  peak^3 / (5 norm^2))
+    u * sqrt(K) * reach  +  1.5 * |chain - exact|
 
-u is 2^-24. The norm is the root of the terms' summed squares, the peak is the running sum's largest size at 8 places
-along K, and the reach is the two together. The first term is what K roundings to nearest add up to.
-The other two are what cutting loses, and thresholds.py has their reasons. The limit is below the bound of bounds.py.
-It is also kept below an eighth of the resolution, which leaves no room for a fault that could be proven.
+u is the accumulator's unit roundoff. The first term is what K roundings to nearest add up to, which the judge allows
+whatever its simulated kernels do. The second is what tensor cores cut. It depends on the data, so it is measured on one
+chain, which is one of those kernels. A sum that may be exact in every order is allowed neither.
 
-With an activation, or where the running sum shows no rounding, the limit is only u * sqrt(K) * max(peak, norm), which
-the judge allows whatever its simulated kernels do. An activation carries it through its slope, and adds its own error.
+In a 16-bit output the limit is also kept below an eighth of the resolution, which leaves no room for a fault that could
+be proven. A wider output has that room, so faint_faults.py looks into its error too.
 
-This takes one or two matrix products in fp64, and a few dozen passes over the output, on the device that holds it.
+Cheaper limits that are below this one are tried first. All of it runs on the device that holds the tensors.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gemmrepro.core.formats import FORMATS, Array, DType, limits, name_of, quantum, widen
-from gemmrepro.judge.thresholds import ACTIVATION_ERROR, CUT_OF_SUMS, CUT_OF_TERMS, LEAST_FAULT
-from gemmrepro.products.activations import ACTIVATIONS
-from gemmrepro.products.exact import STRETCHES, Terms, activated
-from gemmrepro.products.judging.bounds import epilogue_roundings
-from gemmrepro.products.product import Product
-from gemmrepro.products.simulation.plan import HALF_FORMATS
+from gemmrepro.core.formats import FORMATS, Array, limits, widen
+from gemmrepro.core.lazy import lazy
+from gemmrepro.judge.thresholds import (
+    CUTTING,
+    FAR_OFF,
+    LEAST_FAULT,
+    ORDERS_OF_EPILOGUES,
+)
+from gemmrepro.products.judging.bounds import epilogue_roundings, fp8_fraction, narrow_output
+from gemmrepro.products.judging.faint_faults import is_plain_noise
+from gemmrepro.products.judging.way_results import WayOnPiece
+from gemmrepro.products.judging.ways import FULL_PRECISION, Way
+from gemmrepro.products.product import Product, is_piece_on_device, piece_on_host
+from gemmrepro.products.simulation.architectures import STEPS
+from gemmrepro.products.simulation.replay import replays_at_once
 
-_HALVES = {FORMATS[name] for name in HALF_FORMATS}
-_FIRST_TERMS = 128
+_SOME_TERMS = 128  # from which the quantum of all is bounded
+# Beyond so many terms, a CPU takes such a share of the elements one by one in less time than all together. A GPU hands
+# it no more terms than that.
+_FEW_TERMS, _FEW_IN_DOUBT = 2**20, 2**-7
 
 
 class Allowance(NamedTuple):
-    """The factors of the limit. fused_kernel.py takes some of them too."""
+    """The factors of the limit, as shares of the reach. fused_kernel.py takes them too."""
 
-    luck: float  # of the reach
-    cut_of_sums: float  # of the peak
-    cut_of_terms: float  # of the peak, times its square over the norm's
-    most: float  # of the reach, up to the output's largest value
-    if_exact: float  # of the reach, where the sum may be exact
+    luck: float
+    most: float  # that leaves no room for a fault
+    if_exact: float  # where the sum may be exact, and only the epilogue rounds
 
 
-def allowance_for(k: int, a: DType, b: DType, out: DType, has_epilogue: bool) -> Allowance:
-    unit = limits("fp32").unit
-    cut = unit if {a, b} <= _HALVES else 0.0  # narrower inputs have too few bits to lose any
-    # bounds.py caps the reach at the sum of the terms' magnitudes. That would take a third product, and can at most
-    # halve it, so half of it stands in here. The resolution is over half a unit roundoff of the reach.
-    most = LEAST_FAULT * limits(name_of(out)).unit / 4
-    # A sum that may be exact is allowed no error, apart from the epilogue's.
+def allowance_for(k: int, accumulator: str, resolution: float, has_epilogue: bool) -> Allowance:
+    unit = limits(accumulator).unit
     if_exact = epilogue_roundings(k) * unit / 2 if has_epilogue else 0.0
-    return Allowance(unit * math.sqrt(k), cut * CUT_OF_SUMS * k, cut * CUT_OF_TERMS, most, if_exact)
+    return Allowance(unit * math.sqrt(k), LEAST_FAULT * resolution, if_exact)
 
 
-def can_be_quiet(a: DType, b: DType, out: DType, activation: str | None) -> bool:
-    is_gated = ACTIVATIONS[activation].gated if activation else False
-    return out in _HALVES and a.itemsize <= 2 and b.itemsize <= 2 and not is_gated
+def _least_resolution(piece: Product) -> float:
+    """`Bounds.resolution` is at least this share of the reach."""
+    form, fraction = narrow_output(piece), fp8_fraction(piece)
+    return max(2.0**-fraction if fraction else 2 * limits(piece.accumulator).unit, form.unit / 2 if form else 0)
 
 
-def is_quiet(product: Product) -> bool:
-    """Each element is tested on its own, so any piece of a quiet output is quiet too."""
-    a, b, out = (product.tensors[name].dtype for name in ("a", "b", "out"))
-    if not can_be_quiet(a, b, out, product.activation):
-        return False
-    allowance = allowance_for(product.k, a, b, out, product.has_epilogue)
-    return all(_is_quiet_tile(product.take(region), allowance) for region in product.tiles())
+def is_near(piece: Product, way: Way) -> bool:
+    """Whether every element is quiet. Then so is every element of any part."""
+    return QuietTest(way.fed(piece), way).quiet_within() is not None
 
 
-def _is_quiet_tile(piece: Product, allowance: Allowance) -> bool:
-    terms, out = Terms.of(piece), widen(piece.tensors["out"])
-    running = _running_sums(terms.a, terms.b)
-    finished = terms.finish(running[-1])
-    excess = np.abs(out - activated(piece, finished)) - limits(piece.format("out")).half_ulp(out)
-    if piece.activation:
-        excess -= ACTIVATION_ERROR[piece.activation] * np.abs(finished * piece.value("scale_out"))
-    if not np.isfinite(excess).all():
-        return False
-    if not (excess > 0).any():
-        return True
-    # Batches that share both factors share their sums too.
-    running = np.broadcast_to(running, (STRETCHES, *excess.shape))
-    misrounded = _Misrounded(piece, terms, running, finished, excess, allowance)
-    in_doubt = misrounded.beyond_limit(np.zeros(1), np.inf)
-    if not in_doubt.any():
-        return True
-
-    # The norm takes a second product, and only raises the limit. So only the rows that need it get it.
-    needs_norm = np.zeros_like(misrounded.marks)
-    needs_norm[misrounded.marks] = in_doubt
-    rows = np.flatnonzero(np.asarray(needs_norm.any((0, 2))))
-    squares = np.zeros_like(excess)
-    squares[:, rows] = np.square(terms.a[:, rows]) @ np.square(terms.b)
-    # A sum cannot be exact if it reaches 2^24 times the quantum of its terms, which the first few bound from above.
-    exact_below = quantum(terms.a[..., :_FIRST_TERMS], -1) * quantum(terms.b[..., :_FIRST_TERMS, :], -2) * 2.0**24
-    return not misrounded.beyond_limit(np.sqrt(misrounded.of(squares)), misrounded.of(exact_below)).any()
+def is_far_off(piece: Product) -> bool:
+    """Whether some element is beyond every usual kernel, or is not finite."""
+    tile = WayOnPiece(piece, FULL_PRECISION)
+    limit = tile.finished(tile.size) * FAR_OFF
+    return not tile.gives(tile.exact, limit).all()
 
 
-class _Misrounded:
-    """The few elements of a tile that have any excess, as a list. Only they need a limit."""
-
-    def __init__(
-        self, piece: Product, terms: Terms, running: Array, finished: Array, excess: Array, allowance: Allowance
-    ) -> None:
-        self.piece, self.allowance, self.marks = piece, allowance, excess > 0
-        self.excess, self.finished = self.of(excess), self.of(finished)
-        self.gain = np.abs(self.of(terms.gain))
-        self.addend = np.abs(self.of(terms.c)) + np.abs(self.of(terms.bias))
-        running = running[:, self.marks]
-        self.peak = np.abs(running).max(0)
-        # On inputs where no order can round, fp32 holds the running sum wherever it is seen.
-        self.has_rounded = (running.astype(np.float32) != running).any(0)
-
-    def of(self, values: Array) -> Array:
-        if values.size == 1 < self.marks.size:
-            return values.reshape(1)
-        chosen: Array = np.broadcast_to(values, self.marks.shape)[self.marks]
-        return chosen
-
-    def beyond_limit(self, norm: Array, exact_below: Array | float) -> Array:
-        """The norm is zero where it has not been worked out."""
-        luck, cut_of_sums, cut_of_terms, most, if_exact = self.allowance
-        size, reach = np.maximum(self.peak, norm), (self.peak + norm) * self.gain + self.addend
-        limit = (size * self.gain + self.addend) * luck
-        if not self.piece.activation:
-            # This is about 1 where the terms have random signs, and K where all are equal.
-            agreement = np.where(norm > 0, np.square(self.peak / norm), 0)
-            cut = self.peak * self.gain * (cut_of_sums + cut_of_terms * agreement)
-            limit = np.where(self.has_rounded, reach * luck + cut, limit)
-        limit = np.minimum(limit, np.minimum(reach, 2 * limits(self.piece.format("out")).largest) * most)
-        limit = np.where(self.has_rounded | (size >= exact_below), limit, np.minimum(limit, reach * if_exact))
-        if self.piece.activation:
-            below, value, above = (ACTIVATIONS[self.piece.activation](self.finished + x * limit) for x in (-1, 0, 1))
-            limit = np.maximum(np.abs(above - value), np.abs(below - value))
-            limit = limit * np.abs(self.of(self.piece.value("scale_out")))
-        beyond: Array = ~(self.excess <= limit)
-        return beyond
+class _Limit(NamedTuple):
+    sums: Array  # the bare sums that it lies around
+    limit: Array  # on the finished sums
+    leaves_no_room: bool
+    is_of_one_order: bool = False
 
 
-def _running_sums(a: Array, b: Array) -> Array:
-    """After each stretch of K, which is the first axis."""
-    width, leftover = divmod(a.shape[-1], STRETCHES)
-    end = width * STRETCHES
-    stretches_of_a = a[..., :end].reshape(*a.shape[:-1], STRETCHES, width).swapaxes(-2, -3)
-    running: Array = (stretches_of_a @ b[..., :end, :].reshape(*b.shape[:-2], STRETCHES, width, b.shape[-1])).swapaxes(
-        0, 1
-    )
-    for place in range(1, STRETCHES):  # several times as fast as NumPy's cumsum along such an axis
-        running[place] += running[place - 1]
-    if leftover:
-        running[-1] += a[..., end:] @ b[..., end:, :]
-    return running
+class QuietTest(WayOnPiece):
+    def passes(self) -> bool:
+        """Whether every element is quiet, and the error can hide no fault."""
+        found = self.quiet_within()
+        return found is not None and (found.leaves_no_room or is_plain_noise(self, found.limit))
+
+    @lazy
+    def allowance(self) -> Allowance:
+        piece = self.piece
+        return allowance_for(piece.k, piece.accumulator, _least_resolution(piece), piece.has_epilogue)
+
+    def quiet_within(self) -> _Limit | None:
+        """The first limit that all elements meet, or else all but a few that meet a later one."""
+        piece = self.piece
+        if self.way == FULL_PRECISION and piece.has_fp32_inputs and not self.has_room:
+            return None  # too few of its sums' bits are left to tell split inputs by
+        most_in_doubt = math.prod(piece.shape) * _FEW_IN_DOUBT if math.prod(piece.shape) * piece.k > _FEW_TERMS else 0
+        if is_piece_on_device(piece):
+            most_in_doubt = min(most_in_doubt, _FEW_TERMS // max(piece.k, 1))
+        for each in self._limits():
+            in_doubt = ~self.gives(each.sums, each.limit)
+            count = np.count_nonzero(in_doubt)
+            if count == 0:
+                return each
+            if count <= most_in_doubt and not each.is_of_one_order:
+                few = QuietTest(piece_on_host(piece.elements(np.nonzero(in_doubt))), self.way, self.step)
+                return each if any(few.gives(later.sums, later.limit).all() for later in few._limits()) else None
+        return None
+
+    def _limits(self) -> Iterator[_Limit]:
+        """The cheapest first."""
+        piece = self.piece
+        is_chain_cheap = replays_at_once(piece) and self.plan.step in STEPS
+        if (self.has_short_sums or is_chain_cheap) and self.chain is not None:
+            yield self._beside_chain(self.chain)
+        if self.has_short_sums:
+            # Short sums are added in fp32, in any order. One long sum has only its own.
+            if self.chain is not None and (self.way.words["chunk"] or piece.scaled_along_k):
+                yield self._around(self.chain, self.size, True)
+            return
+        if not self.has_room and not is_piece_on_device(piece):
+            yield self._around(self.exact, self.first_size, self._has_rounded)
+        size = self.size
+        can_round = self._has_rounded
+        if piece.accumulator == "fp64":
+            can_round = size >= self._exact_below
+        elif self.has_room and (self.way.step or not piece.has_fp32_inputs):
+            # Sums of short products often fit in fp32 by chance, and a wide output shows every rounding on their way.
+            can_round = can_round | (widen(self.stretches.astype(np.float32)) != self.stretches).any(0)
+        if not is_chain_cheap:
+            yield self._around(self.exact, size, can_round)
+        cut = None if self.chain is None else np.abs(self.scaled(self.chain - self.exact)) * CUTTING
+        if is_chain_cheap:
+            yield self._around(self.exact, size, can_round, cut)
+        yield self._around(self.exact, self.full_size, can_round | (self.full_size >= self._exact_below), cut)
+
+    @lazy
+    def _has_rounded(self) -> Array:
+        """On inputs where no order can round, the accumulator holds the sum."""
+        rounded: Array = widen(self.exact.astype(FORMATS[self.piece.accumulator])) != self.exact
+        return rounded
+
+    @lazy
+    def _exact_below(self) -> Array:
+        """No sum is exact in every order if it reaches this. A few terms from all along K bound their quantum."""
+        step = max(self.piece.k // _SOME_TERMS, 1) | 1
+        a, b = _lowest_bit(self.terms.a[..., ::step], -1), _lowest_bit(self.terms.b[..., ::step, :], -2)
+        below: Array = a * (1 / limits(self.piece.accumulator).unit) * b
+        return below
+
+    def _beside_chain(self, chain: Array) -> _Limit:
+        """The very sums of a legal kernel, which leave only the order of the epilogue open."""
+        unit, (luck, most, if_exact) = limits("fp32").unit, self.allowance
+        share = min(ORDERS_OF_EPILOGUES * unit, luck, if_exact, max(most, 2 * unit))
+        limit = self.finished(np.abs(chain)) * share if share else np.zeros((1, 1, 1))
+        return _Limit(chain, limit, leaves_no_room=True, is_of_one_order=True)
+
+    def _around(self, sums: Array, size: Array, can_round: Array | bool, cut: Array | None = None) -> _Limit:
+        luck, most, if_exact = self.allowance
+        reach = self.finished(size)
+        limit = reach * luck if cut is None else reach * luck + cut
+        if can_round is not True:
+            limit = np.where(can_round, limit, reach * min(if_exact, luck))
+        if not self.has_room:
+            limit = np.minimum(limit, np.minimum(reach, self.form.largest) * most)
+        return _Limit(sums, limit, not self.has_room)
+
+
+def _lowest_bit(values: Array, axis: int) -> Array:
+    """Along the axis. It is `quantum` in a third of the steps, for finite fp64 values that are not subnormal."""
+    bits, fraction = values.view(np.int64), limits("fp64").fraction
+    significand = bits | (1 << fraction)
+    lowest = widen(significand & -significand) * limits("fp64").half_ulp(values) * 2
+    least: Array = np.where(values == 0, np.inf, lowest).min(axis, keepdims=True, initial=np.inf)
+    return least

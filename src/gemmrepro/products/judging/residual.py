@@ -31,6 +31,7 @@ class Residual(Deviation):
         self.sums = sum_products(self.terms.a, self.terms.b, piece.accumulator)
         self.finished = self.terms.finish(self.sums)  # what goes into the activation
         super().__init__(widen(piece.tensors["out"]), activated(piece, self.finished), piece.format("out"))
+        self.sums_of_some: dict[bytes, Array] = {}  # of the k that a mask chooses, for causes/terms.py
         self.has_special_factor = np.zeros((1, 1, 1), bool)  # the sums that an infinity or a NaN in a or b enters
         if not np.isfinite(self.finished).all():
             self._set_aside_special_values()

@@ -1,12 +1,13 @@
 """Pass the outputs that are plainly healthy, at a small part of the judge's cost. The screen never fails an output.
 
-An output passes if one of these holds. None of them leaves an error large enough to hide a fault in.
+An output passes if one of these holds. docs/verdicts.md says why each is enough.
 
-1. Every element is the exact value, rounded once.
-2. Every element is quiet, as quiet.py defines it.
+1. Every element is quiet, as quiet.py defines it, in one of the usual ways of ways.py.
+2. Nothing was promised, and the error is the noise of usual partial sums, as usual_noise.py tests it.
 3. A usual plan gives every bit, as usual_plans.py tests it.
+4. Every element is the exact value, rounded once.
 
-The same code runs on NumPy's arrays and on a GPU's. A GPU first tries fused.py, which is the second test in one launch.
+The same code runs on NumPy's arrays and on a GPU's. A GPU first tries fused.py, which is the first test in one launch.
 """
 
 from collections.abc import Collection
@@ -27,12 +28,22 @@ from gemmrepro.products.complex import is_complex
 from gemmrepro.products.exact import quick_exact
 from gemmrepro.products.groups import split_groups
 from gemmrepro.products.judging.groups import is_mostly_in_no_group
-from gemmrepro.products.judging.quiet import is_quiet
+from gemmrepro.products.judging.quiet import QuietTest, is_far_off, is_near
 from gemmrepro.products.judging.residual import Residual
 from gemmrepro.products.judging.survey import Survey, survey
+from gemmrepro.products.judging.usual_noise import can_be_noise, is_usual_noise
 from gemmrepro.products.judging.usual_plans import Replayed, replay_whole, replay_window
+from gemmrepro.products.judging.way_results import is_told_apart
+from gemmrepro.products.judging.ways import FULL_PRECISION, Way, usual_ways
 from gemmrepro.products.operands import SIDES, Operands
-from gemmrepro.products.product import Product, Region, is_on_device, piece_on_host, require_output_shape
+from gemmrepro.products.product import (
+    Product,
+    Region,
+    is_on_device,
+    is_piece_on_device,
+    piece_on_host,
+    require_output_shape,
+)
 from gemmrepro.products.simulation.replay import replays_in_place
 from gemmrepro.products.simulation.search.witnesses import LONGEST_SEARCHED
 
@@ -41,6 +52,13 @@ _MOST_REPLAYED = 2**32  # terms that are replayed whole after a survey, which ta
 # not quiet.
 _GLANCE, _SHORT_K = 16, 2**10
 _FEW_TERMS = 2**22  # a CPU tests so many in a few times the time of a glance
+# A GPU's tile: elements of the output and of each factor. Each costs a hundred launches, and takes up to 2 GiB.
+_DEVICE_TILE = 2**22, 3 * 2**24
+
+_NOISE = Way("partials", {})  # which stands for the second test
+# A suite of tests calls one kernel again and again. So a GPU first tries what passed the last product of its kind,
+# which spares it the glance. That changes no answer, since no output passes in two ways.
+_last_ways: dict[tuple[Any, ...], Way] = {}
 
 
 @dataclass(frozen=True)
@@ -49,6 +67,7 @@ class Passed:
     basis: Basis
     reason: Reason
     permitted: bool | None = None
+    may_be_other_steps: bool = False  # that make the same noise, and that only the judge can tell apart
 
     @property
     def verdict(self) -> Verdict:
@@ -59,7 +78,11 @@ class Passed:
         return [list(self.steps)] if self.steps else []
 
 
-_QUIET = Passed((), "bound", reason("within-bound", accumulator="fp32"))
+def _quiet(accumulator: str) -> Passed:
+    return Passed((), "bound", reason("within-bound", accumulator=accumulator))
+
+
+_QUIET = _quiet("fp32")
 _EXACT = Passed((), "bound", reason("exact"))
 
 
@@ -70,7 +93,7 @@ def screen(operands: Operands, out: Array, allow: Collection[str] | None = None)
 
 def judge_briefly(operands: Operands, out: Array, allow: Collection[str] | None = None) -> Judgement | None:
     """The screen's answer as a judgement, which has the errors and a cause, but no replay, element or tolerance."""
-    screening = Screening(operands, out)
+    screening = Screening(operands, out, with_tally=True)
     passed = screening.passed(allow)
     if passed is None:
         return None
@@ -84,12 +107,15 @@ def judge_briefly(operands: Operands, out: Array, allow: Collection[str] | None 
 class Screening:
     """One output on its way through the screen. If it does not pass, the judge can go on from its survey."""
 
-    def __init__(self, operands: Operands, out: Array) -> None:
+    def __init__(self, operands: Operands, out: Array, with_tally: bool = False, by_noise: bool = False) -> None:
+        """`by_noise` is for a caller who can ask the judge later which steps the kernel took."""
         require_output_shape(operands, out)
-        self.operands, self.out = operands, out
+        self.operands, self.out, self._by_noise = operands, out, by_noise
+        self._with_tally = with_tally and not operands.activation  # the fused kernel's activations are only fp32
         self.survey: Survey | None = None  # once it has been needed
         self._is_started = False
         self._launched: Any = None
+        self._fused_tally: Tally | None = None
 
     def passed(self, allow: Collection[str] | None) -> Passed | None:
         has_groups = self.operands.group_ends is not None
@@ -98,7 +124,7 @@ class Screening:
         found: Passed | None = _QUIET
         if not self._is_plainly_quiet():
             with np.errstate(all="ignore"), unobserved():
-                found = self._passed_groups() if has_groups else self._passed_plain()
+                found = self._passed_groups(allow) if has_groups else self._passed_plain(allow)
         if found is None or allow is None:
             return found
         return Passed(found.steps, found.basis, found.reason, covered_by(allow) >= set(found.steps))
@@ -111,6 +137,8 @@ class Screening:
         return self.survey
 
     def tally(self) -> Tally:
+        if self._fused_tally:
+            return self._fused_tally
         if self.operands.group_ends is not None:
             return Tally.total([group.tally() for group in self._groups])
         if self.survey:
@@ -125,16 +153,17 @@ class Screening:
 
     @lazy
     def _groups(self) -> list["Screening"]:
-        return [Screening(group.operands, self.out[group.place]) for group in split_groups(self.operands)]
+        groups = split_groups(self.operands)
+        return [Screening(group.operands, self.out[group.place], self._with_tally) for group in groups]
 
     @lazy
     def _product(self) -> Product:
         return Product.of(self.operands, self.out)
 
-    def _passed_groups(self) -> Passed | None:
+    def _passed_groups(self, allow: Collection[str] | None) -> Passed | None:
         parts = []
         for group in self._groups:
-            part = group.passed(None)
+            part = group.passed(allow)
             group.survey = None  # a model may have hundreds of groups, and each window takes megabytes
             if part is None:
                 return None
@@ -143,7 +172,7 @@ class Screening:
         loudest = max(parts, key=lambda part: len(part.steps))
         return replace(loudest, steps=tuple(step for step in NARROW_STEPS if step in taken))
 
-    def _passed_plain(self) -> Passed | None:
+    def _passed_plain(self, allow: Collection[str] | None) -> Passed | None:
         if self._is_complex:
             return None
         product = self._product
@@ -151,25 +180,39 @@ class Screening:
             return Passed((), "bound", reason("empty"))
         if is_integer(self.out.dtype):
             return _EXACT if _is_exact_in_fp64(product) and _is_exact(product) else None
-        is_cheap = self.out.size * product.k <= _FEW_TERMS and not is_on_device(self.out)
-        if (is_cheap or is_quiet(self._glance)) and is_quiet(product):
-            return _QUIET
-        can_search = product.k <= LONGEST_SEARCHED
-        if can_search and replays_in_place(product) and (found := replay_whole(product, self._glance)):
-            return _by_plan(found)
+        if way := self._passing_way(allow):
+            return _in_way(way, product)
+        can_search = product.k <= LONGEST_SEARCHED and not is_far_off(self._glance)
+        if can_search and replays_in_place(product):
+            can_search = not any(is_far_off(product.take(region)) for region in product.tiles())
+            if can_search and (found := replay_whole(product, self._glance)):
+                return _by_plan(found)
 
         self.survey = surveyed = self.survey or survey(self.operands, self.out)
         if surveyed.errors.misrounded == 0:
             return _EXACT
-        if not can_search or surveyed.errors.non_finite:
+        if not can_search or surveyed.errors.non_finite or surveyed.is_far_off:
             return None
         return _by_plan(replay_window(product, product.take(Region(*surveyed.lines)), _MOST_REPLAYED))
+
+    def _passing_way(self, allow: Collection[str] | None) -> Way | None:
+        """Only a plan can show that a promise was broken, so a way that would break it is not tried."""
+        product, on_device = self._product, is_on_device(self.out)
+        ways = [way for way in usual_ways(product) if allow is None or covered_by(allow) >= set(way.steps)]
+        ways += [_NOISE] if self._by_noise and allow is None and can_be_noise(product) else []
+        is_cheap = self.out.size * product.k <= _FEW_TERMS
+        first = _last_ways.get(product.kind, FULL_PRECISION) if on_device else FULL_PRECISION if is_cheap else None
+        for way in sorted(ways, key=lambda way: way != first):
+            if (way in (first, _NOISE) or is_near(self._glance, way)) and _passes_in(way, product):
+                _last_ways[product.kind] = way
+                return way
+        return None
 
     def start(self) -> bool:
         """Whether a GPU is now at work on the output, so that the caller may as well do something else."""
         if not self._is_started and is_on_device(self.out):
             with unobserved():
-                self._launched = _fused().launch(self.operands, self.out)
+                self._launched = _fused().launch(self.operands, self.out, self._with_tally)
         self._is_started = True
         return self._launched is not None
 
@@ -178,7 +221,10 @@ class Screening:
             return False
         launched, self._launched = self._launched, None
         with unobserved():
-            return bool(launched.passes())
+            if not self._with_tally:
+                return bool(launched.passes())
+            self._fused_tally = launched.tally_if_it_passes()
+        return self._fused_tally is not None
 
     @lazy
     def _glance(self) -> Product:
@@ -193,6 +239,37 @@ def _fused() -> Any:
     from gemmrepro.products.judging import fused  # imports torch
 
     return fused
+
+
+def _passes_in(way: Way, product: Product) -> bool:
+    tiles = product.tiles_within(*_DEVICE_TILE) if is_piece_on_device(product) else product.tiles()
+    pieces = map(product.take, tiles)
+    if way == _NOISE:
+        return all(map(is_usual_noise, pieces))
+    for number, piece in enumerate(pieces):
+        test = QuietTest(way.fed(piece), way)
+        if number == 0 and way.steps and not is_told_apart(piece, test):
+            return False
+        if not (_is_fused_quiet(test.piece, way) or test.passes()):
+            return False
+    return True
+
+
+def _is_fused_quiet(fed: Product, way: Way) -> bool:
+    """Weights that have been dequantised to 16 bits make a plain product."""
+    out = fed.tensors["out"]
+    if way.steps != ("dequantised",) or not is_on_device(out):
+        return False
+    operands = Operands.of(fed.without("out").tensors | {"activation": fed.activation or None})
+    launched = _fused().launch(operands, out)
+    return launched is not None and bool(launched.passes())
+
+
+def _in_way(way: Way, product: Product) -> Passed:
+    if not way.steps:
+        return _quiet(product.accumulator)
+    like = reason("like-legal", explanations=[list(way.steps)], format=product.format("out"))
+    return Passed(way.steps, "statistics", like, may_be_other_steps=way == _NOISE)
 
 
 def _is_exact_in_fp64(product: Product) -> bool:

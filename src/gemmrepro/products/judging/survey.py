@@ -14,6 +14,7 @@ from gemmrepro.core.lazy import lazy
 from gemmrepro.judge.deviation import Tally
 from gemmrepro.judge.judgement import Errors
 from gemmrepro.judge.places import OTHER_AXES, TILE, Lines
+from gemmrepro.judge.thresholds import FAR_OFF
 from gemmrepro.products.judging.bounds import Bounds, sum_error
 from gemmrepro.products.judging.residual import Residual
 from gemmrepro.products.operands import Operands
@@ -21,6 +22,7 @@ from gemmrepro.products.product import Product, Region, piece_on_host
 
 WINDOW_OUTPUTS = 2**16
 WINDOW_INPUTS = 2**22
+_FAR_OFF_WINDOW_INPUTS = 3 * 2**19  # a fault of that size shows in fewer elements
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Survey:
         return self.piece.shape == self.product.shape
 
     @property
+    def is_far_off(self) -> bool:
+        return Bounds(self.whole).is_far_off if self.whole else _is_far_off(self.product, self.worst)
+
+    @property
     def tile_numbers(self) -> Array:
         """For each element of the window, a number that it shares with the rest of its tile."""
         bands = (np.unique(lines // TILE, return_inverse=True)[1] for lines in self.lines[1:])
@@ -65,7 +71,7 @@ class Survey:
             fullest = fullest.raised_by(wrong * wrong.sum(1, keepdims=True) * wrong.sum(2, keepdims=True), region)
             for lines, span, others in zip(counts, region, OTHER_AXES, strict=True):
                 lines[span] += np.asarray(wrong.sum(others))
-        return self.at(_window_lines(self.product, counts, [fullest]))
+        return self.at(_window_lines(self.product, counts, [fullest], WINDOW_INPUTS))
 
     def lines_of(self, region: Region) -> Lines:
         batches, rows, columns = map(np.arange, self.product.shape)
@@ -93,7 +99,7 @@ class Survey:
 
 def survey(operands: Operands, out: Array) -> Survey:
     product = Product.of(operands, out)
-    shape = _window_shape(product)
+    shape = _window_shape(product, WINDOW_INPUTS)
     if shape == product.shape:
         whole = Residual(piece_on_host(product.whole()))
         every_line = (np.arange(shape[0]), np.arange(shape[1]), np.arange(shape[2]))
@@ -102,9 +108,15 @@ def survey(operands: Operands, out: Array) -> Survey:
     # glibc gives each tile's arrays back to the system, at great cost, until it has once freed a larger block.
     np.empty(2**24, np.uint8)
     measures = _measure(product)
-    lines = _window_lines(product, measures.worst, [measures.worst_element, measures.largest_element])
+    inputs = _FAR_OFF_WINDOW_INPUTS if _is_far_off(product, measures.worst) else WINDOW_INPUTS
+    lines = _window_lines(product, measures.worst, [measures.worst_element, measures.largest_element], inputs)
     window = piece_on_host(product.take(Region(*lines)))
     return Survey(operands, product, Tally.total(measures.tallies), window, lines, measures.worst)
+
+
+def _is_far_off(product: Product, worst: Sequence[Array]) -> bool:
+    """A share above 1 is one of the true bound, which is about the sums' error times the reach."""
+    return bool(worst[0].max() > max(FAR_OFF / max(_sum_error(product), np.finfo(float).tiny), 1))
 
 
 class _Peak(NamedTuple):
@@ -183,9 +195,9 @@ def _sum_error(piece: Product) -> float:
     return sum_error(piece, tensor_cores=not piece.has_fp32_inputs)
 
 
-def _window_shape(product: Product) -> tuple[int, int, int]:
+def _window_shape(product: Product, inputs: int) -> tuple[int, int, int]:
     batches, m, n = product.shape
-    lines = max(1, WINDOW_INPUTS // max(product.k, 1))
+    lines = max(1, inputs // max(product.k, 1))
     side = int(WINDOW_OUTPUTS**0.5)
     rows = min(m, lines, max(side, WINDOW_OUTPUTS // max(n, 1)))
     columns = min(n, lines, WINDOW_OUTPUTS // max(rows, 1))
@@ -193,9 +205,9 @@ def _window_shape(product: Product) -> tuple[int, int, int]:
     return min(batches, max(group, 1)), rows, columns
 
 
-def _window_lines(product: Product, worst: Sequence[Array], needed: list[_Peak]) -> Lines:
+def _window_lines(product: Product, worst: Sequence[Array], needed: list[_Peak], inputs: int) -> Lines:
     places = zip(*(peak.place for peak in needed), strict=True)
-    batches, rows, columns = map(_choose, worst, places, _window_shape(product), (1, TILE, TILE))
+    batches, rows, columns = map(_choose, worst, places, _window_shape(product, inputs), (1, TILE, TILE))
     return batches, rows, columns
 
 
@@ -214,6 +226,8 @@ def _choose(worst: Array, needed: tuple[int, ...], count: int, group: int) -> Ar
 SAMPLE_OUTPUTS = 2**10
 SAMPLE_TERMS = 2**24  # fewer elements where K is long, since some thirty kernels add them all
 _LEAST_OUTPUTS = 2**6
+# The values of a factor that are simulated for an output that is far off. One row would otherwise take 1,024 columns.
+_FAR_OFF_SAMPLE_INPUTS = 2**19
 _WORST = 4
 
 
@@ -236,7 +250,10 @@ def draw_sample(bounds: Bounds, among: Array) -> Sample:
     """`among` are the elements of the window that the sample is to stand for."""
     window = bounds.residual
     candidates = [np.flatnonzero(among.any(others)) for others in OTHER_AXES]
-    counts = _shape([len(lines) for lines in candidates], window.k)
+    most_lines = (
+        max(_FAR_OFF_SAMPLE_INPUTS // max(window.k, 1), _LEAST_OUTPUTS) if bounds.is_far_off else SAMPLE_OUTPUTS
+    )
+    counts = _shape([min(len(lines), most_lines) for lines in candidates], window.k)
     if tuple(counts) == window.out.shape:
         return Sample(bounds, (candidates[0], candidates[1], candidates[2]), window.distinct & among)
 

@@ -54,11 +54,10 @@ def replay_whole(product: Product, glance: Product) -> Replayed | None:
     # Where the product is large, a plan has to give a part of it before it runs on the rest.
     window = product if math.prod(product.shape) * product.k <= _AT_ONCE else product.corner(WINDOW_OUTPUTS)
     test = _PlanTest(product, window, Residual(glance), is_surveyed=False, most_terms=math.inf)
-    kind = product.activation, *((name, x.dtype) for name, x in product.tensors.items())
-    recent = _recent.get(kind, [])
+    recent = _recent.get(product.kind, [])
     found = next(filter(None, map(test.remembered, recent)), None) or test.searched()
     if found:
-        _recent[kind] = list(dict.fromkeys([found.plan, *recent]))[:_MOST_RECENT]
+        _recent[product.kind] = list(dict.fromkeys([found.plan, *recent]))[:_MOST_RECENT]
     return found
 
 

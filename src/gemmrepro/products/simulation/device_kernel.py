@@ -9,10 +9,13 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from gemmrepro.core import triton
 from gemmrepro.core.formats import Array, DType
 from gemmrepro.core.nvrtc import CudaModule, NvrtcError
-from gemmrepro.core.torch_array import HELD_AS, DeviceArray, tensor_on
+from gemmrepro.core.torch_array import HELD_AS, DeviceArray, broadcast_strides, tensor_on
 from gemmrepro.products.blocks import count_blocks
+from gemmrepro.products.simulation import tensor_cores
+from gemmrepro.products.simulation.architectures import architecture_of
 from gemmrepro.products.simulation.feeding import Feed
 from gemmrepro.products.simulation.interface import STEP_FIELDS, Lines, depth_of, orders_of
 from gemmrepro.products.simulation.plan import Plan
@@ -44,6 +47,19 @@ class _PackedOperand(ctypes.Structure):
 
 def can_run_beside(array: Array) -> bool:
     return _has_nvrtc(_device_of(array))
+
+
+def has_tensor_cores_beside(array: Array) -> bool:
+    return tensor_cores.are_usable(_device_of(array)) and can_run_beside(array)
+
+
+def architecture_beside(array: Array) -> str | None:
+    return architecture_of(triton.capability(_device_of(array)))
+
+
+def multiply_at_once(plan: Plan, fed: Feed, a: Lines, b: Lines, gain: Array, start: Array) -> Array | None:
+    """On real tensor cores, if they can follow the plan. They take infinities and NaNs too."""
+    return tensor_cores.multiply(plan, fed, a, b, gain, start)
 
 
 def multiply(plan: Plan, fed: Feed, a: Lines, b: Lines, gain: Array, start: Array) -> Array:
@@ -91,12 +107,9 @@ class _Run:
         return self._kept[-1]
 
     def strided(self, array: Array) -> _Strided:
-        if isinstance(array, np.ndarray):  # what is broadcast is sent once
-            array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
         tensor = tensor_on(self.device, array, self.real)
         self._kept.append(tensor)
-        strides = (stride if size > 1 else 0 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
-        return _Strided(tensor.data_ptr(), tuple(strides))
+        return _Strided(tensor.data_ptr(), broadcast_strides(tensor))
 
     def pack(self, lines: Array, count: int, length: int, extreme: torch.Tensor, least: int | None = None) -> _Packed:
         """`count` lines, in panels. With their format's `least` exponent, the values' exponents are found too."""

@@ -251,6 +251,13 @@ def _passes(piece: Product, plan: Plan, side: Side) -> list[Array]:
     return [pieces[leading if leads else other] for leading, other in form.passes]
 
 
+def dequantised(piece: Product, plan: Plan) -> Product:
+    """The piece with its quantised operands in the format to which the plan dequantises them."""
+    sides = [side for side in SIDES if _is_dequantised(piece, plan, side)]
+    used = [name for side in sides for name in companions(side)] + ["alpha"] * (plan.alpha == "scale")
+    return piece.without(*used).having(**{side: _dequantised(piece, plan, side) for side in sides})
+
+
 def _dequantised(piece: Product, plan: Plan, side: Side) -> Array:
     """A CPU takes a few lines at a time, since each step would otherwise fill megabytes of fresh memory."""
     codes, across = piece.tensors[side], -3 - K_AXIS[side]
@@ -263,33 +270,33 @@ def _dequantised(piece: Product, plan: Plan, side: Side) -> Array:
     for first in range(0, codes.shape[across], count):
         some = slice(first, first + count)
         lines: Any = (..., some, slice(None)) if side == "a" else (..., some)
-        values = _dequantised_lines(piece.having(**{name: x[lines] for name, x in by_line.items()}), plan, side)
-        parts.append(values if plan.dequantise == "fp64" else values.astype(np.float32))
+        parts.append(_dequantised_lines(piece.having(**{name: x[lines] for name, x in by_line.items()}), plan, side))
     return np.concatenate(parts, across)
 
 
 def _dequantised_lines(piece: Product, plan: Plan, side: Side) -> Array:
-    def rounded(values: Array) -> Array:
+    def stored(values: Array) -> Array:
         """By way of fp32, as a kernel with an fp32 scale does. With a 16-bit scale that step is as good as exact."""
-        if plan.dequantise == "fp64":
-            return values
-        return values.astype(np.float32).astype(FORMATS[plan.dequantise]).astype(np.float64)
+        return values if plan.dequantise == "fp64" else values.astype(np.float32).astype(FORMATS[plan.dequantise])
+
+    def rounded(values: Array) -> Array:
+        return widen(stored(values))
 
     zero, scale, shift = (piece.value(f"{kind}_{side}") for kind in ("zero", "scale", "shift"))
     if side == "b" and plan.alpha == "scale":
         scale = (scale * piece.value("alpha")).astype(FORMATS[piece.accumulator]).astype(np.float64)
     match plan.rounding:
         case "product":
-            return rounded(rounded(piece.centred(side) * scale) + shift)
+            return stored(rounded(piece.centred(side) * scale) + shift)
         case "scale":
-            return rounded(piece.centred(side) * rounded(scale) + rounded(shift))
+            return stored(piece.centred(side) * rounded(scale) + rounded(shift))
         case "zero":
-            return rounded(piece.value(side) * scale + rounded(shift - zero * scale))
+            return stored(piece.value(side) * scale + rounded(shift - zero * scale))
         case "terms":
-            return rounded(rounded(piece.value(side) * scale) + rounded(shift - zero * scale))
+            return stored(rounded(piece.value(side) * scale) + rounded(shift - zero * scale))
         case "code":
-            return rounded(rounded(piece.centred(side)) * scale + shift)
+            return stored(rounded(piece.centred(side)) * scale + shift)
         case "factors":
-            return rounded(rounded(piece.centred(side)) * rounded(scale) + rounded(shift))
+            return stored(rounded(piece.centred(side)) * rounded(scale) + rounded(shift))
     values = piece.centred(side) * scale
-    return rounded(values + shift if f"shift_{side}" in piece.tensors else values)
+    return stored(values + shift if f"shift_{side}" in piece.tensors else values)

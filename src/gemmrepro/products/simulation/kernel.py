@@ -36,9 +36,19 @@ def can_run_beside(array: Array) -> bool:
     return is_on_device(array) and bool(_on_device().can_run_beside(array))
 
 
+def has_tensor_cores_beside(array: Array) -> bool:
+    return is_on_device(array) and bool(_on_device().has_tensor_cores_beside(array))
+
+
+def architecture_beside(array: Array) -> str | None:
+    return cast(str | None, _on_device().architecture_beside(array)) if is_on_device(array) else None
+
+
 def multiply(plan: Plan, fed: Feed, gain: Array, start: Array, threads: int = 1) -> Array:
     """`start + gain * (a @ b)`, not yet rounded to the output, where the factors are. `start` has its shape."""
     a, b = lines_of(plan, fed)
+    if is_on_device(a.values) and (sums := _on_device().multiply_at_once(plan, fed, a, b, gain, start)) is not None:
+        return cast(Array, sums)
     add: Callable[..., Array] = _on_device().multiply if is_on_device(a.values) else partial(_multiply, threads=threads)
     if np.isfinite(a.values).all() and np.isfinite(b.values).all():
         return add(plan, fed, a, b, gain, start)

@@ -57,6 +57,16 @@ def replays_in_place(product: Product) -> bool:
     return all(kernel.can_run_beside(product.tensors[side]) for side in SIDES)
 
 
+def own_step(piece: Product) -> str:
+    """The architecture of the GPU that holds the piece, or else the commonest."""
+    return kernel.architecture_beside(piece.tensors["a"]) or "hopper"
+
+
+def replays_at_once(piece: Product) -> bool:
+    """Whether that GPU's tensor cores replay its own plans, which then cost less than the exact product."""
+    return all(kernel.has_tensor_cores_beside(piece.tensors[side]) for side in SIDES)
+
+
 def _where_it_runs(piece: Product, plan: Plan) -> Product:
     """Integer sums are exact in any order, so they need no kernel."""
     return piece if plan.step == "integer" or replays_in_place(piece) else piece_on_host(piece)
@@ -137,6 +147,13 @@ def replay_unstored(piece: Product, plan: Plan, threads: int = 1) -> Array:
         codes = {name: x for name, x in piece.tensors.items() if name in ("a", "b", "zero_a", "zero_b")}
         sums = integer_product(replace(piece, tensors=codes, activation=""))
         return epilogue.unstored(plan, piece, lambda gain, start: kernel.fma(gain, sums.astype(start.dtype), start))
+
+
+def replay_sums(piece: Product, plan: Plan) -> Array:
+    """The sums before the epilogue, with only the scales that vary along k."""
+    fed = feed(_where_it_runs(piece, plan), plan)
+    one, zero = (np.full((1, 1, 1), value, FORMATS[piece.accumulator]) for value in (1, 0))
+    return kernel.multiply(plan, fed, one, np.broadcast_to(zero, piece.sum_shape), threads=cores())
 
 
 def integer_product(piece: Product) -> Array:

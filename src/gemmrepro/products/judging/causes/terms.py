@@ -23,6 +23,7 @@ _VECTOR = 8  # k that one load holds
 _WIDTHS = (2, 4, _VECTOR, 16, 32, 64, 128)
 _PERIODS = (*range(2, 65), *range(72, 1025, 8))
 _LEAST_REPEATS = 3
+_MOST_KEPT = 16
 # A fitted factor is taken for a round one if it is within this many standard errors of it, or else within this much.
 _NEAR_IN_ERRORS, _NEAR = 4, 0.02
 # Smaller factors than this are what cutting leaves: it takes more from early terms than from late ones.
@@ -91,11 +92,17 @@ def _mask(k: int, start: int, end: int) -> Array:
 
 
 def _sum(evidence: Evidence, chosen: Array) -> Array:
-    a, b, gain = evidence.window.terms[:3]
-    index = np.flatnonzero(chosen)
-    some = slice(index[0], index[-1] + 1) if index[-1] - index[0] + 1 == len(index) else index
-    result: Array = gain * (a[..., some] @ b[..., some, :])
-    return result
+    """The last few are kept, since each candidate is asked for several times."""
+    kept, key = evidence.window.sums_of_some, chosen.tobytes()
+    if key not in kept:
+        a, b, gain = evidence.window.terms[:3]
+        index = np.flatnonzero(chosen)
+        span = slice(index[0], index[-1] + 1)
+        rows = a[..., span] if chosen[span].all() else a[..., span] * chosen[span]
+        if len(kept) >= _MOST_KEPT:
+            del kept[next(iter(kept))]
+        kept[key] = gain * (rows @ b[..., span, :])
+    return kept[key]
 
 
 def _with_factors(evidence: Evidence, terms: SomeTerms) -> Iterator[SomeTerms]:
