@@ -30,7 +30,7 @@ SHAPES = {  # m, n, k
     "4096^3": (4096, 4096, 4096),
     "long": (2048, 4096, 14336),
 }
-OTHER_SHAPES = {"small": (33, 200, 520), "decoding": (16, 11008, 4096), "tall": (5000, 776, 1240)}
+OTHER_SHAPES = {"small": (20, 136, 1000), "decoding": (8, 14336, 4096), "tall": (3000, 1544, 2056)}
 CPU_SHAPES = {"tiny": (48, 80, 96), "one row": (1, 4096, 4096), "odd": (257, 1031, 777), "1024^3": (1024, 1024, 1024)}
 DEVICE = "cpu" if "--cpu" in sys.argv else "cuda"
 GROUP = 128  # the k that share a scale in 4-bit weights
