@@ -11,7 +11,8 @@ chain, which is one of those kernels. A sum that may be exact in every order is 
 In a 16-bit output the limit is also kept below an eighth of the resolution, which leaves no room for a fault that could
 be proven. A wider output has that room, so faint_faults.py looks into its error too.
 
-Cheaper limits that are below this one are tried first. All of it runs on the device that holds the tensors.
+Cheaper limits that are below this one are tried first. They run on the device that holds the tensors, and only a few
+elements that they leave in doubt come to the CPU.
 """
 
 import math
@@ -125,8 +126,8 @@ class QuietTest(WayOnPiece):
             yield self._around(self.exact, self.first_size, self._has_rounded)
         size = self.size
         can_round = self._has_rounded
-        if piece.accumulator == "fp64":
-            can_round = size >= self._exact_below
+        if piece.accumulator == "fp64" or not (self.has_room or is_chain_cheap):
+            can_round = can_round | (size >= self._exact_below)
         elif self.has_room and (self.way.step or not piece.has_fp32_inputs):
             # Sums of short products often fit in fp32 by chance, and a wide output shows every rounding on their way.
             can_round = can_round | (widen(self.stretches.astype(np.float32)) != self.stretches).any(0)
