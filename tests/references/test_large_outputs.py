@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from references.kernels import Flash, attention, normal, rms_norm
+from references.kernels import Flash, attention, codes, flash, normal, rms_norm
 
 from gemmrepro import match
 from gemmrepro.references import closer_look, windows
@@ -84,3 +84,12 @@ def test_a_value_just_below_the_kink_of_a_relu_may_get_across():
     assert match(out, reference, (x, weight, bias)).verdict == "rounding"
     out[3, 6] = noise[3, 6]
     assert not match(out, reference, (x, weight, bias)).permitted
+
+
+def test_a_fault_in_one_head_is_named_for_that_head():
+    args = normal(*[(2, 3, 96, 64)] * 3)
+    out = flash(*args)
+    out[1, 2] = flash(*args, scale=1.03)[1, 2]
+    judgement = match(out, attention, args)
+    assert codes(judgement) == ["other-constant", "in-some-rows", "elements"]
+    assert (judgement.where["axis 0"], judgement.where["axis 1"]) == ([[1, 1]], [[2, 2]])

@@ -52,9 +52,10 @@ def attempts(inquiry: OutputInquiry, names: Mapping[Node, str], noise: Yardstick
 
 
 def repeated(found: list[Attempt], inquiry: OutputInquiry) -> list[Attempt]:
-    """On another part of the output, with the parameters that they have."""
+    """On a larger part of the output, with the parameters that they have: everywhere, and in the rows that gain."""
     trial = _ChangeTrial(inquiry, inquiry.yardstick)
-    return [again for each in found for again in trial.with_parameter(each.change, each.used, each.is_plain)]
+    again = [trial.attempt(each.change, each.used, each.is_plain) for each in found]
+    return [*again, *(trial.in_nearer_rows(each, 1) for each in again)]
 
 
 def _changes(inquiry: OutputInquiry, names: Mapping[Node, str]) -> Iterator[KnownChange]:
@@ -75,16 +76,13 @@ class _ChangeTrial:
 
     def of(self, change: KnownChange) -> Iterator[Attempt]:
         for used in [0.0] if change.own is None else change.usual:
-            yield from self.with_parameter(change, used, is_plain=True)
+            attempt = self.attempt(change, used, is_plain=True)
+            yield attempt
+            yield from self._in_some_rows(attempt)
         if change.own is not None and (fitted := self._fitted(change, change.own)).used != change.own:
             yield _as_rounding(fitted) if math.isclose(fitted.used, change.own, rel_tol=_FEW_ULPS) else fitted
 
-    def with_parameter(self, change: KnownChange, used: float, is_plain: bool) -> Iterator[Attempt]:
-        attempt = self._attempt(change, used, is_plain)
-        yield attempt
-        yield from self._in_some_rows(attempt)
-
-    def _attempt(self, change: KnownChange, used: float, is_plain: bool = False) -> Attempt:
+    def attempt(self, change: KnownChange, used: float, is_plain: bool = False) -> Attempt:
         inquiry, replacements = self._inquiry, change.replacements(used)
         node = edited([inquiry.node], lambda old, new: replacements[old](new) if old in replacements else new)[0]
         departure = inquiry.departure.beside(inquiry.value_of(node))
@@ -95,33 +93,39 @@ class _ChangeTrial:
 
     def _in_some_rows(self, attempt: Attempt) -> Iterator[Attempt]:
         """A kernel may go wrong only in one tile or head. A short row, or a faint error, could come near by luck."""
-        before, after = self._inquiry.departure, attempt.departure
-        is_telling = before.out.shape[-1] >= thresholds.ENOUGH and self._inquiry.loudness.times > thresholds.TOO_LOUD
+        inquiry = self._inquiry
+        is_telling = (
+            inquiry.departure.out.shape[-1] >= thresholds.ENOUGH and inquiry.loudness.times > thresholds.TOO_LOUD
+        )
         if is_telling and attempt.left_over > thresholds.LEFT_OVER:
-            was, now = (
-                (each.error / self._noise.total_deviation).norm(dim=-1, keepdim=True) for each in (before, after)
-            )
-            departure = before.beside(after.exact.where(now < was / 2, before.exact))
-            if (left_over := self._left_over(departure)) <= thresholds.LEFT_OVER:
-                yield replace(attempt, departure=departure, left_over=left_over, is_everywhere=False)
+            in_some = self.in_nearer_rows(attempt, 1 / 2)
+            if in_some.left_over <= thresholds.LEFT_OVER:
+                yield in_some
+
+    def in_nearer_rows(self, attempt: Attempt, share: float) -> Attempt:
+        """The change is made only in the rows of whose error it leaves less than that share."""
+        before, after = self._inquiry.departure, attempt.departure
+        was, now = ((each.error / self._noise.total_deviation).norm(dim=-1, keepdim=True) for each in (before, after))
+        departure = before.beside(after.exact.where(now < share * was, before.exact))
+        return replace(attempt, departure=departure, left_over=self._left_over(departure), is_everywhere=False)
 
     def _fitted(self, change: KnownChange, own: float) -> Attempt:
         """By Gauss and Newton's method."""
-        best = start = self._attempt(change, own)
+        best = start = self.attempt(change, own)
         for _ in range(_FITTING_STEPS):
             nudge = _NUDGE * (abs(best.used) or 1)
-            effect = (self._attempt(change, best.used + nudge).departure.exact - best.departure.exact) / nudge
+            effect = (self.attempt(change, best.used + nudge).departure.exact - best.departure.exact) / nudge
             used = best.used + self._noise.best_multiple(best.departure, effect)
-            nearer = self._attempt(change, used)
+            nearer = self.attempt(change, used)
             if not nearer.left_over < best.left_over and used * best.used < 0:
-                nearer = self._attempt(change, best.used / 8)  # the step overshot, since the effect is far from linear
+                nearer = self.attempt(change, best.used / 8)  # the step overshot, since the effect is far from linear
             is_settled = not nearer.left_over < 0.9 * best.left_over
             best = min(best, nearer, key=lambda each: each.left_over)
             if is_settled:
                 break
         if change.is_count:
-            return self._attempt(change, round(best.used)) if best.used >= 1 / 2 else start
-        return best if best.left_over > _WORTH_SHORTENING else _with_fewest_digits(best, self._attempt)
+            return self.attempt(change, round(best.used)) if best.used >= 1 / 2 else start
+        return best if best.left_over > _WORTH_SHORTENING else _with_fewest_digits(best, self.attempt)
 
 
 def _as_rounding(attempt: Attempt) -> Attempt:

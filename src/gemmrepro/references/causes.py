@@ -15,7 +15,9 @@ def cause_of_excess(whole: OutputInquiry, part: OutputInquiry, found: list[Attem
     """For an output that no legal kernel gives. The changes were `found` on a part, and have to hold for the whole."""
     near = _near(part, found)
     if part is not whole:
-        near = _near(whole, repeated(sorted(near, key=lambda each: each.left_over)[:_MOST_REPEATED], whole))
+        again = repeated(sorted(near, key=lambda each: each.left_over)[:_MOST_REPEATED], whole)
+        # The right rows' rounding may be most of the whole's error, so it is enough that no more than that is left.
+        near = [each for each in again if each.left_over <= thresholds.LEFT_OVER or gives_output(whole, each)]
     return _simplest([each for each in near if each.is_everywhere] or near)
 
 

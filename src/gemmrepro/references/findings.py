@@ -1,6 +1,6 @@
 """The verdict on one output, or on a window of it, that the screen has not passed."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -20,6 +20,8 @@ from gemmrepro.references.seen_keys import keys_seen
 from gemmrepro.references.special_values import about_special_values, only_blind_queries
 from gemmrepro.references.ties import after_near_ties, is_in_doubt
 from gemmrepro.references.windows import MOST_WORK
+
+_FEWEST_FOR_A_FIT = 1024  # elements
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,8 @@ def _about_loud_error(
     if blind := only_blind_queries(whole):
         return Conclusion("defect", [blind])
 
-    cause = cause_of_excess(whole, inquiry, attempts(inquiry, names, inquiry.yardstick))
+    causes = (cause_of_excess(whole, part, attempts(part, names, part.yardstick)) for part in _parts(whole, inquiry))
+    cause = next(filter(None, causes), None)
     pattern = pattern_of(whole, names)
     # Many changes give zeros somewhere, or come near to an argument's values. One that does no more is no cause.
     is_plain = pattern is not None and pattern.code in ("zeros", "holds-argument", "rows-moved")
@@ -126,6 +129,14 @@ def _about_loud_error(
     if may_be_narrow and not (keys or is_plain):
         return _undecided(whole)
     return Conclusion("defect", [keys or pattern or reason("too-large")])
+
+
+def _parts(whole: OutputInquiry, first: OutputInquiry) -> Iterator[OutputInquiry]:
+    """A constant cannot be fitted where most rows are right, as when one head is wrong. So a few rows come next."""
+    yield first
+    window = whole.window.around(whole.node, whole.worst_index(), 0, _FEWEST_FOR_A_FIT)
+    if 2 * window.of(whole.node).size <= first.departure.out.numel():
+        yield whole.within(window)
 
 
 def _undecided(inquiry: OutputInquiry) -> Conclusion:

@@ -63,8 +63,11 @@ class Window:
         if _work(part) <= most_work or part.size <= fewest:
             return self
         axes = [axis for axis, size in enumerate(part.shape[:-1]) if size > 1]
-        for axis in sorted(axes, key=lambda axis: _work_along(part, axis).fixed):
-            size, (fixed, for_each) = part.shape[axis], _work_along(part, axis)
+        while axes:
+            # One cut may make another possible. Heads can be cut only within one batch, since the two are merged.
+            (fixed, for_each), axis = min((_work_along(part, axis), axis) for axis in axes)
+            axes.remove(axis)
+            size = part.shape[axis]
             # Once most of the work is that which no cut spares, a shorter window would only lose evidence.
             affordable = max(most_work - fixed, fixed) // max(for_each, 1)
             length = max(affordable, math.ceil(fewest * size / part.size), 1)
