@@ -203,7 +203,8 @@ class Reader:
     def release(self, text, gpu="H100"):
         name, version, *toolkit = text.rpartition(" and ")[2].replace("(CUDA ", "").rstrip(")").split()
         if not toolkit:
-            return next(place for place in self.places if place[1].endswith(f"-{version}"))
+            alike = [place for place in self.places if place[1].endswith(f"-{version}")]
+            return min(alike, key=lambda place: place[0] != gpu)
         place = gpu, "host" if toolkit == ["13.0"] else toolkit[0]
         loaded = [x for key, row in self.rows.items() if key[0] == place for x in row["libraries"]]
         assert (name, version) in {(LIBRARY_NAMES.get(x["name"]), x["version"]) for x in loaded}
@@ -419,22 +420,21 @@ class Reader:
     def begins(self, good, bad):
         self.boundary(good, bad)
 
-    @claim(r"symptom (?:still )?shows in <RELEASE>, and is gone in <RELEASE>")
-    def ends(self, bad, good):
-        self.boundary(good, bad)
+    @claim(r"(?:tested on the (H\d00), the )?symptom (?:still )?shows in <RELEASE>, and is gone in <RELEASE>")
+    def ends(self, gpu, bad, good):
+        self.boundary(good, bad, gpu or "H100")
 
     @claim(r"Those two were compared only at <POINTS>")
     def compared_at(self, points):
         self.assert_points(points, self.ran(self.environments[0]) & self.ran(self.environments[1]))
 
-    def boundary(self, good, bad):
-        self.environments = [self.release(good), self.release(bad)]
-        assert self.showing(self.release(bad)) and self.ran(self.release(good)) and not self.showing(self.release(good))
+    def boundary(self, good, bad, gpu="H100"):
+        self.environments = without, showing = self.release(good, gpu), self.release(bad, gpu)
+        assert self.showing(showing) and self.ran(without) and not self.showing(without)
         if "CUDA" not in good:  # no release that was tried may lie between the two
-            order = sorted(
-                (x for x in self.places if x not in self.whole), key=lambda x: [*map(int, re.findall(r"\d+", x[1]))]
-            )
-            assert abs(order.index(self.release(good)) - order.index(self.release(bad))) == 1
+            tried = [place for place in self.places if place[0] == gpu and place not in self.whole]
+            order = sorted(tried, key=lambda place: [*map(int, re.findall(r"\d+", place[1]))])
+            assert abs(order.index(without) - order.index(showing)) == 1
 
     @claim(r"symptom is gone again in <RELEASE>")
     def free_of_it(self, *releases):
@@ -568,7 +568,7 @@ class Reader:
 
     @claim(
         r"`([\w-]+)` is right at <POINTS> with (?:cuBLAS|cuDNN) (\d[\d., and]*?)"
-        r"(?:, PyTorch [\d.]+)?\. No other shape ran there"
+        r"(?:, and PyTorch [\d.]+)?\. No other shape ran there"
     )
     def clean_releases(self, name, points, versions):
         for place in (self.release(f"cuBLAS {version}") for version in re.split(", | and ", versions)):
