@@ -1,8 +1,8 @@
 """Reads the keywords that a search takes for any operation: formats, switches, and how tensors lie in memory."""
 
 from collections.abc import Mapping
-from functools import partial
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 from gemmrepro.core.formats import canonical
