@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from on_device import moved, on_device, replay_on_device  # noqa: F401
-from products.judging.samples import draw, normal, operands, stored, without
+from products.judging.samples import draw, filled, normal, operands, stored, without
 
 from gemmrepro.core.formats import FORMATS
 from gemmrepro.products.exact import exact
@@ -138,6 +138,23 @@ def test_atomics_pass_by_their_noise_only_with_nothing_promised(name, slices, pl
     assert by_noise(out, allow=["partials"]) is None
     out[:16, :16] = with_atomics(without(product, 70), slices)[:16, :16]
     assert by_noise(out) is None
+
+
+@pytest.mark.parametrize("bias", [None, draw(N, "bf16")], ids=["plain", "bias"])
+@pytest.mark.parametrize("cut", ["split=4/64 partials=bf16", "split=16 partials=bf16", "split=5/8 join=bf16"])
+def test_a_fault_that_only_a_plan_shows_does_not_pass_by_its_noise(cut, bias):
+    product = normal(M, N, K, "bf16").having({"bias": bias})
+    out = replay(product, f"hopper {cut} out=bf16")
+    out[:4, :4] = (out[:4, :4].view(np.uint16) + 1).view(out.dtype)
+    for placed in ((product, out), (moved(product), on_device(out))):
+        assert Screening(*placed, by_noise=True)._passing_way(None) is None
+
+
+@pytest.mark.parametrize("k", [512, 4100])
+def test_a_stalled_accumulator_is_far_off_and_no_defect(k):
+    product = filled(8, 8, k, "bf16")
+    out = replay(product, "fma accumulator=bf16 out=bf16")
+    assert judge_lazily(product, out, allow=["accumulator"]).verdict != "defect"
 
 
 def test_the_judge_names_the_steps_of_an_output_that_passed_by_its_noise():

@@ -49,11 +49,11 @@ def try_plans(seen: Inspection, finding: Finding, hints: Sequence[str], made_by:
     is_settled = finding.verdict == "defect" and bool(finding.k) and finding.reasons[0].code == "terms"
     is_settled = is_settled and all(each.code == "throughout" for each in finding.reasons[1:])
     if not finding.is_final:
-        effort = EFFORT // 8 if is_settled else EFFORT
+        effort = EFFORT // 4 if is_settled else EFFORT
         search = _search(seen, window.excess > seen.legal_limit(seen.bounds), effort, made_by)
         kinds = [looks_narrow, not looks_narrow] if may_be_narrow else [False]
-    elif looks_narrow and finding.is_wrong and not finding.k and not seen.bounds.is_far_off:
-        # A plan would show more of where the fault sits.
+    elif looks_narrow and finding.is_wrong and not finding.k:
+        # A plan would show more of where the fault sits, or that a narrow accumulator has stalled.
         search, kinds = _search(seen, hull(finding.is_wrong(window)), EFFORT // 4, None), [True]
     else:
         return finding
@@ -77,7 +77,8 @@ def try_plans(seen: Inspection, finding: Finding, hints: Sequence[str], made_by:
         if steps and not is_telling:
             return _with_lucky_plan(finding, replay, steps)
         return _replayed(seen, finding, fit.plan, replay, steps)
-    nearest = search.nearest() if may_be_narrow and not is_settled else None
+    is_plain = is_settled or (finding.is_final and seen.bounds.is_far_off)
+    nearest = search.nearest() if may_be_narrow and not is_plain else None
     return _near_miss(seen, finding, nearest) if nearest else finding
 
 

@@ -3,7 +3,8 @@
 An output passes if one of these holds. docs/verdicts.md says why each is enough.
 
 1. Every element is quiet, as quiet.py defines it, in one of the usual ways of ways.py.
-2. Nothing was promised, and the error is the noise of usual partial sums, as usual_noise.py tests it.
+2. Nothing was promised, and the error is the noise of usual partial sums, as usual_noise.py tests it. Their
+   order must not be a fixed one, under which a plan would show more.
 3. A usual plan gives every bit, as usual_plans.py tests it.
 4. Every element is the exact value, rounded once.
 
@@ -27,6 +28,7 @@ from gemmrepro.judge.wording import worded
 from gemmrepro.products.complex import is_complex
 from gemmrepro.products.exact import quick_exact
 from gemmrepro.products.groups import split_groups
+from gemmrepro.products.judging.fixed_cuts import has_fixed_cut
 from gemmrepro.products.judging.groups import is_mostly_in_no_group
 from gemmrepro.products.judging.quiet import QuietTest, is_far_off, is_near
 from gemmrepro.products.judging.residual import Residual
@@ -245,7 +247,7 @@ def _passes_in(way: Way, product: Product) -> bool:
     tiles = product.tiles_within(*_DEVICE_TILE) if is_piece_on_device(product) else product.tiles()
     pieces = map(product.take, tiles)
     if way == _NOISE:
-        return all(map(is_usual_noise, pieces))
+        return all(map(is_usual_noise, pieces)) and not has_fixed_cut(product)
     for number, piece in enumerate(pieces):
         test = QuietTest(way.fed(piece), way)
         if number == 0 and way.steps and not is_told_apart(piece, test):

@@ -50,7 +50,7 @@ def can_be_noise(product: Product) -> bool:
     are_halves = name in HALF_FORMATS and all(product.format(side) == name for side in SIDES)
     has_one_alpha = "alpha" not in product.tensors or product.tensors["alpha"].size == 1
     is_plain = not product.activation and _TAKEN.issuperset(product.tensors) and has_one_alpha
-    return are_halves and is_plain and math.prod(product.shape) >= SAMPLE_OUTPUTS
+    return are_halves and is_plain and math.prod(product.shape) >= SAMPLE_OUTPUTS and product.k > 1
 
 
 def is_usual_noise(piece: Product) -> bool:
