@@ -84,3 +84,29 @@ def test_scores_that_are_rightly_masked_need_no_closer_look():
         wrong = out.clone()
         wrong[place] = value
         assert match(wrong, masked_scores, args).verdict == "defect"
+
+
+def test_tf32_that_is_allowed_needs_no_closer_look_and_hides_no_fault():
+    def reference(x, weight):
+        return torch.nn.functional.conv1d(x.double(), weight.double()).float()
+
+    args = normal((2, 32, 100), (16, 32, 3), dtype=torch.float32)
+    out = reference(*(((each.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for each in args))
+    allowed = match(out, reference, args, allow=["tf32"])
+    assert (allowed.verdict, allowed.permitted, allowed.element) == ("reduced-precision", True, None)
+    assert not match(out, reference, args).permitted
+    assert not match(out * 1.003, reference, args, allow=["tf32"]).permitted
+    assert not match(reference(*args) * (1 + 2e-5), reference, args, allow=["tf32"]).permitted
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_large_weights_on_like_values_need_no_closer_look(seed):
+    """As a trained model gives them to a token that is repeated."""
+    torch.manual_seed(seed)
+    q, k, v = (torch.randn(1, 2, 256, 32, device=DEVICE) for _ in range(3))
+    v[..., 2, :] = v[..., 1, :]
+    q[..., 0], k[..., :3, 0] = 0, 14
+    q[..., 50::50, 0] = 4  # a few queries see little but the first three keys
+    args = [each.bfloat16() for each in (q, k, v)]
+    judgement = match(flash(*args), attention, args)
+    assert (judgement.verdict, judgement.element) == ("rounding", None)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gemmrepro.judge import thresholds
 from gemmrepro.judge.judgement import HEALTHY, SEVERITY, Element, Judgement, Where, reason
 from gemmrepro.judge.places import ranges
 from gemmrepro.judge.steps import covered_by
@@ -14,9 +15,10 @@ from gemmrepro.judge.wording import worded
 from gemmrepro.references.as_written import with_own_roundings
 from gemmrepro.references.calling import Invocation
 from gemmrepro.references.findings import Conclusion, conclude
-from gemmrepro.references.graph import Node
+from gemmrepro.references.graph import Node, steps_to
 from gemmrepro.references.inquiry import OutputInquiry
 from gemmrepro.references.one_kernel import ThoroughKernel
+from gemmrepro.references.operators import PRODUCTS
 from gemmrepro.references.precision import Precision
 from gemmrepro.references.recording import Recording, in_detail, record
 from gemmrepro.references.screen import Screened, screen
@@ -55,6 +57,8 @@ class CloserLook:
 
     def judgement(self, key: str, out: torch.Tensor, screened: Screened) -> Judgement:
         """Of the kernel's `out`, which stands for the reference's output of that key."""
+        if in_tf32 := self._passed_in_tf32(key, out):
+            return in_tf32
         node, precision = self._outputs[key], self._precision
         worst: _Look | None = None
         # Most large outputs that come here are healthy, and round more than the screen's kernel did. A sample shows
@@ -75,6 +79,19 @@ class CloserLook:
                 break
         assert worst
         return _judgement(*worst, screened)
+
+    def _passed_in_tf32(self, key: str, out: torch.Tensor) -> Judgement | None:
+        """It is cuDNN's default, and there is no choice of where to round. So if it is allowed, it needs no sample."""
+        if self._precision.inputs or "tf32" not in covered_by(self._allow):
+            return None
+        if not any(node.kind in PRODUCTS for node in steps_to([self._outputs[key]])):
+            return None
+        screened = self.screened_thoroughly(key, out, replace(self._precision, uses_tf32=True))
+        # A far smaller error than TF32's comes from something else.
+        if screened.doubt is not None or screened.share_of_usual < thresholds.QUIETER**-2:
+            return None
+        judgement = Judgement("reduced-precision", "", screened.errors, basis="statistics", explanations=[["tf32"]])
+        return worded(judgement, [reason("like-legal", explanations=[["tf32"]], format="fp32")])
 
     def _inquiry(self, key: str, out: torch.Tensor, window: Window, precision: Precision) -> OutputInquiry:
         known = {} if window.spans else self._known

@@ -2,7 +2,8 @@
 
 So one run is enough to show how large the noise is, also where an element's error comes from a single rounding. Where
 it comes from two or three, those may cancel. Further runs have the same signs, but turn all those of some roundings
-over, as the rows of a Hadamard matrix do. In the mean square of such runs, no two roundings cancel.
+over, as the rows of a Hadamard matrix do. In the mean square of such runs, no two roundings cancel. Another *draw*
+gives a softmax's weights new signs: a trained model often gives two large ones to like values, and their errors cancel.
 """
 
 import math
@@ -22,15 +23,20 @@ Tensor = torch.Tensor
 
 _USUAL_ROUNDING = 0.42  # the deviation of one rounding's relative error, in unit roundoffs
 _SIGNS = 1 << 16  # so many are drawn, once
+_APART = 37  # between the numbers that choose the signs of weights, from one draw to the next
+# Of a rounding, what a row's largest weight has. On a CPU the quick exponential of 0 is not quite 1, but rounds to it.
+_SHARE_OF_LARGEST = 0.03
 
 
 class OneKernel(Simulation):
     """It has the fp32 noise only of products and of approximated functions. `LEAST_NOISE` stands in for the rest."""
 
-    def __init__(self, precision: Precision, outputs: list[Node], device: torch.device, run: int = 0) -> None:
+    def __init__(
+        self, precision: Precision, outputs: list[Node], device: torch.device, run: int = 0, draw: int = 0
+    ) -> None:
         super().__init__(precision, Luck(1, run, device), last_roundings(outputs))
         steps = steps_to(outputs)
-        self._users, self._run = users_of(steps), run
+        self._users, self._run, self._draw = users_of(steps), run, draw
         self.roundings = 0
         # Where a rounding to 16 bits follows, that is far louder than a product, whose noise is then not worth a pass.
         self._drowned: set[Node] = set()
@@ -43,7 +49,8 @@ class OneKernel(Simulation):
         # Flash kernels divide by the sum last, so their forward pass holds each row's largest weight exactly. A kernel
         # that does not is no worse for it, but on rows with one large weight it needs the full judgement.
         if old.kind in SOFTMAXES and len(self._users[old]) == 1:
-            return node.then(signed_weights, *self._next(level))
+            level, number = self._next(level)
+            return node.then(signed_weights, level, number + _APART * self._draw)
         return node.then(signed, *self._next(level))
 
     def _jittered(self, node: Node, own: float, common: float, key: Hashable) -> Node:
@@ -116,8 +123,9 @@ def shifted(x: Tensor, size: Tensor | float, level: float, number: int) -> Tenso
 
 
 def signed_weights(x: Tensor, level: float, number: int) -> Tensor:
-    others = x.where(x < x.amax(-1, keepdim=True), 0)
-    return torch.addcmul(x, others, _spread(_signs(x.device), x, number), value=level, out=others)
+    sizes = x * _SHARE_OF_LARGEST
+    torch.where(x < x.amax(-1, keepdim=True), x, sizes, out=sizes)
+    return torch.addcmul(x, sizes, _spread(_signs(x.device), x, number), value=level, out=sizes)
 
 
 def with_row_error(total: Tensor, first: Tensor, second: Tensor, level: float, number: int) -> Tensor:

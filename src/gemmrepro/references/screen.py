@@ -21,11 +21,13 @@ from gemmrepro.references.one_kernel import OneKernel
 from gemmrepro.references.operators import APPROXIMATED, PRODUCTS, terms
 from gemmrepro.references.playing import play
 from gemmrepro.references.precision import Precision
+from gemmrepro.references.simulation import TF32_BITS
 from gemmrepro.references.windows import Window
 
 Tensor = torch.Tensor
 
 _NOISY = {*PRODUCTS, *APPROXIMATED, "sum"}
+_GAIN_OF_TF32 = 2 * 2.0**-TF32_BITS  # at most, if both factors are cut to it and not rounded
 _RUNS = 4  # in a second look. That sets four roundings apart, and attention's backward pass has as many
 
 
@@ -35,6 +37,7 @@ class Screened:
     # These are None if the output passes. `doubt` has, for each element, its row's error in times what is allowed.
     doubt: Tensor | None = None
     wrong: Tensor | None = None  # the elements that are far out
+    share_of_usual: float = 0  # if it passes: its squared error, over that of the simulated kernel
 
     def doubt_in(self, window: Window) -> float:
         assert self.doubt is not None
@@ -88,6 +91,7 @@ def compared(nodes: list[Node], outs: list[Tensor], precision: Precision, kind: 
     # A tensor core's bias is the one steady error that a healthy kernel has.
     longest = max((terms(node) for node in steps if node.kind in PRODUCTS), default=0)
     most_gain = (thresholds.GAIN_OF_PRODUCTS * longest + thresholds.SCREENED_GAIN) * precision.unit
+    most_gain += _GAIN_OF_TF32 * precision.uses_tf32
     values = dict(zip([*nodes, *simulated], play([*nodes, *simulated]), strict=True))
 
     def of_one(node: Node, noisy: Node, out: Tensor) -> Compared:
@@ -102,23 +106,29 @@ def compared(nodes: list[Node], outs: list[Tensor], precision: Precision, kind: 
 def _screened(output: Compared, queued: Tensor, precision: Precision, kind: type[OneKernel]) -> Screened:
     limits, figures = output.limits, Figures(*queued.tolist())
     if limits.passes(figures):
-        return Screened(limits.errors(figures))
+        return _passed(limits, figures)
     if math.isnan(figures.sum_of_errors) and (finite := _without_shared_infinities(output)):
         return replace(_screened(finite, finite.figures(), precision, kind), errors=output.departure.errors())
     # If only some rows stand out, one run may have understated their noise.
     if limits.is_noisy and limits.is_whole_quiet(figures):
-        again = _with_several_runs(output, precision, kind)
+        # Weights whose errors cancel leave a whole row too quiet. One loud element is no reason for another draw.
+        again = _with_several_runs(output, precision, kind, draws_anew=figures.worst_row > 1)
         if limits.are_rows_quiet(Figures(*again.figures().tolist())):
-            return Screened(limits.errors(figures))
+            return _passed(limits, figures)
     return _doubted(output.departure, output.measured, limits)
 
 
-def _with_several_runs(output: Compared, precision: Precision, kind: type[OneKernel]) -> Compared:
+def _passed(limits: Limits, figures: Figures) -> Screened:
+    return Screened(limits.errors(figures), share_of_usual=figures.found / (figures.usual or math.inf))
+
+
+def _with_several_runs(output: Compared, precision: Precision, kind: type[OneKernel], draws_anew: bool) -> Compared:
     """Its noise is their root mean square."""
     nodes, exact = [output.node], output.exact
     squares = torch.zeros_like(exact)
     for run in range(_RUNS):
-        noisy = play(edited(nodes, kind(precision, nodes, exact.device, run).edit))[0]
+        kernel = kind(precision, nodes, exact.device, run, draw=run if draws_anew else 0)
+        noisy = play(edited(nodes, kernel.edit))[0]
         squares += (noisy.to(exact.device) - exact).abs().square_()
     return replace(output, noisy=squares.div_(_RUNS).sqrt_().add_(exact))
 
