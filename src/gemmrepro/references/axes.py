@@ -19,7 +19,7 @@ def cuts(node: Node) -> list[AxisCut]:
         return [_broadcast(node, axis) for axis in range(rank)]
     if kind in ALONG_AXIS:
         return _all_but(node, [node.args[ALONG_AXIS[kind]]])
-    if kind in ("signed_weights", "with_row_error"):
+    if kind in ("squared_weights", "with_row_error"):
         return _all_but(node, [-1])
     if kind == "with_noisy_total":
         return _all_but(node, [node.args[2]])

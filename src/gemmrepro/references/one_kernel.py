@@ -2,8 +2,10 @@
 
 So one run is enough to show how large the noise is, also where an element's error comes from a single rounding. Where
 it comes from two or three, those may cancel. Further runs have the same signs, but turn all those of some roundings
-over, as the rows of a Hadamard matrix do. In the mean square of such runs, no two roundings cancel. Another *draw*
-gives a softmax's weights new signs: a trained model often gives two large ones to like values, and their errors cancel.
+over, as the rows of a Hadamard matrix do. In the mean square of such runs, no two roundings cancel.
+
+Attention's weights are the exception. A trained model often gives two large ones to like values, and their errors would
+cancel in a whole row. So the deviation of their sum is worked out, which also takes fewer passes over the weights.
 """
 
 import math
@@ -15,15 +17,15 @@ import torch
 from gemmrepro.judge import thresholds
 from gemmrepro.references.graph import Node, steps_to, users_of
 from gemmrepro.references.luck import Luck
-from gemmrepro.references.operators import APPROXIMATED, PRODUCTS, SOFTMAXES, significant_bits, terms
+from gemmrepro.references.operators import APPROXIMATED, PRODUCTS, REARRANGING, SOFTMAXES, significant_bits, terms
 from gemmrepro.references.precision import Precision
 from gemmrepro.references.simulation import Simulation, last_roundings
 
 Tensor = torch.Tensor
+aten = torch.ops.aten
 
 _USUAL_ROUNDING = 0.42  # the deviation of one rounding's relative error, in unit roundoffs
 _SIGNS = 1 << 16  # so many are drawn, once
-_APART = 37  # between the numbers that choose the signs of weights, from one draw to the next
 # Of a rounding, what a row's largest weight has. On a CPU the quick exponential of 0 is not quite 1, but rounds to it.
 _SHARE_OF_LARGEST = 0.03
 
@@ -31,27 +33,46 @@ _SHARE_OF_LARGEST = 0.03
 class OneKernel(Simulation):
     """It has the fp32 noise only of products and of approximated functions. `LEAST_NOISE` stands in for the rest."""
 
-    def __init__(
-        self, precision: Precision, outputs: list[Node], device: torch.device, run: int = 0, draw: int = 0
-    ) -> None:
+    def __init__(self, precision: Precision, outputs: list[Node], device: torch.device, run: int = 0) -> None:
         super().__init__(precision, Luck(1, run, device), last_roundings(outputs))
         steps = steps_to(outputs)
-        self._users, self._run, self._draw = users_of(steps), run, draw
+        self._users, self._run = users_of(steps), run
         self.roundings = 0
+        self._level_of_weights: dict[Node, float] = {}  # by the product in which they weigh attention's values
         # Where a rounding to 16 bits follows, that is far louder than a product, whose noise is then not worth a pass.
         self._drowned: set[Node] = set()
         for node in reversed(steps) if precision.inputs else ():
             if node in self._drowned or node.kind in PRODUCTS or (node.rounds and node not in self._last):
                 self._drowned.update(node.inputs)
 
+    def edit(self, old: Node, node: Node) -> Node:
+        node = super().edit(old, node)
+        if old in self._level_of_weights:
+            weights, values = (self._new[each] for each in old.args)
+            variance = old.with_args([weights.then(squared_weights), values.then(aten.square.default)])
+            level, number = self._next(self._level_of_weights[old])
+            node = self._new[old] = node.then(shifted, variance.then(aten.sqrt.default), level, number)
+        return node
+
     def _rounded(self, node: Node, dtype: torch.dtype, old: Node) -> Node:
         level = _USUAL_ROUNDING * 2.0 ** -significant_bits(dtype)
-        # Flash kernels divide by the sum last, so their forward pass holds each row's largest weight exactly. A kernel
-        # that does not is no worse for it, but on rows with one large weight it needs the full judgement.
-        if old.kind in SOFTMAXES and len(self._users[old]) == 1:
-            level, number = self._next(level)
-            return node.then(signed_weights, level, number + _APART * self._draw)
+        if product := self._product_weighted_by(old):
+            self._level_of_weights[product] = level
+            self._drowned.add(product)
+            return node
         return node.then(signed, *self._next(level))
+
+    def _product_weighted_by(self, softmax: Node) -> Node | None:
+        """That of attention's values, if the reference does not round these weights and has no other use for them."""
+        if softmax.kind not in SOFTMAXES or softmax.rounds:
+            return None
+        weights = softmax
+        while len(self._users[weights]) == 1 and not weights.rounds:
+            (user,) = self._users[weights]
+            if user.kind not in REARRANGING:
+                return user if user.kind in ("mm", "bmm") and user.args[0] is weights else None
+            weights = user
+        return None
 
     def _jittered(self, node: Node, own: float, common: float, key: Hashable) -> Node:
         return node.then(signed, *self._next(own))
@@ -122,10 +143,14 @@ def shifted(x: Tensor, size: Tensor | float, level: float, number: int) -> Tenso
     return x.addcmul(size, signs, value=level) if isinstance(size, Tensor) else x.add(signs, alpha=level * size)
 
 
-def signed_weights(x: Tensor, level: float, number: int) -> Tensor:
-    sizes = x * _SHARE_OF_LARGEST
-    torch.where(x < x.amax(-1, keepdim=True), x, sizes, out=sizes)
-    return torch.addcmul(x, sizes, _spread(_signs(x.device), x, number), value=level, out=sizes)
+def squared_weights(x: Tensor) -> Tensor:
+    """Flash kernels divide by the sum last, so they hold each row's largest weight exactly, and it hardly counts.
+
+    A kernel that does not is no worse for it, but on rows with one large weight it needs the full judgement.
+    """
+    squares = x.square()
+    largest, place = squares.max(-1, keepdim=True)
+    return squares.scatter_(-1, place, largest * _SHARE_OF_LARGEST**2)
 
 
 def with_row_error(total: Tensor, first: Tensor, second: Tensor, level: float, number: int) -> Tensor:

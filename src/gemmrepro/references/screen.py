@@ -111,8 +111,7 @@ def _screened(output: Compared, queued: Tensor, precision: Precision, kind: type
         return replace(_screened(finite, finite.figures(), precision, kind), errors=output.departure.errors())
     # If only some rows stand out, one run may have understated their noise.
     if limits.is_noisy and limits.is_whole_quiet(figures):
-        # Weights whose errors cancel leave a whole row too quiet. One loud element is no reason for another draw.
-        again = _with_several_runs(output, precision, kind, draws_anew=figures.worst_row > 1)
+        again = _with_several_runs(output, precision, kind)
         if limits.are_rows_quiet(Figures(*again.figures().tolist())):
             return _passed(limits, figures)
     return _doubted(output.departure, output.measured, limits)
@@ -122,13 +121,12 @@ def _passed(limits: Limits, figures: Figures) -> Screened:
     return Screened(limits.errors(figures), share_of_usual=figures.found / (figures.usual or math.inf))
 
 
-def _with_several_runs(output: Compared, precision: Precision, kind: type[OneKernel], draws_anew: bool) -> Compared:
+def _with_several_runs(output: Compared, precision: Precision, kind: type[OneKernel]) -> Compared:
     """Its noise is their root mean square."""
     nodes, exact = [output.node], output.exact
     squares = torch.zeros_like(exact)
     for run in range(_RUNS):
-        kernel = kind(precision, nodes, exact.device, run, draw=run if draws_anew else 0)
-        noisy = play(edited(nodes, kernel.edit))[0]
+        noisy = play(edited(nodes, kind(precision, nodes, exact.device, run).edit))[0]
         squares += (noisy.to(exact.device) - exact).abs().square_()
     return replace(output, noisy=squares.div_(_RUNS).sqrt_().add_(exact))
 
