@@ -81,6 +81,16 @@ def test_another_scale_is_fitted_and_its_line_is_quoted():
     assert (fields["step"]["file"], fields["step"]["code"][:8]) == ("kernels.py", "scores =")
 
 
+def test_padding_is_not_taken_for_a_causal_mask():
+    q, k, v = normal(*QKV)
+    is_real = (torch.arange(56, device=DEVICE) <= 32).expand(24, 56)  # query 0 of a causal mask would see just these
+    reference = partial(functional.scaled_dot_product_attention, attn_mask=is_real, enable_gqa=True)
+    out = flash(q, k, v, (torch.arange(56, device=DEVICE) <= 0).expand(24, 56))
+    judgement = match(out, reference, (q, k, v))
+    assert judgement.verdict == "defect"
+    assert "causal" not in judgement.cause
+
+
 def test_a_cap_that_is_left_out_is_named():
     args = normal(*QKV)
     code, fields = first(match(flash(*args), attention, args, {"cap": 10.0}))

@@ -388,3 +388,15 @@ def test_a_sum_of_two_rounded_parts_passes_if_partials_are_allowed():
     reference = in_fp32(lambda x, y: x.flatten(0, 1).T @ y.flatten(0, 1) * 1)
     assert match(out, reference, (x, y)).verdict != "defect"
     assert match(out, reference, (x, y), allow=["partials"]).permitted
+
+
+def test_partial_sums_that_are_rounded_in_only_some_rows_are_not_accused():
+    x, weight = normal((2, 20, 60, 14), (3, 20, 5, 5), dtype=torch.float16)
+    reference = functional.conv2d
+    out = in_fp32(reference)(x, weight)
+    halves = [in_fp32(reference)(*pair) for pair in zip(x.chunk(2, 1), weight.chunk(2, 1), strict=True)]
+    out[..., 50:, :] = sum(halves)[..., 50:, :]
+    assert match(out, reference, (x, weight)).verdict == "inconclusive"
+    assert match(out, reference, (x, weight), allow=["partials"]).permitted
+    out[..., 50:, :] *= 1.01
+    assert not match(out, reference, (x, weight), allow=["partials"]).permitted

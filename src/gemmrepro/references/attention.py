@@ -123,7 +123,9 @@ def _shifted(visible: Tensor, by: int) -> Tensor:
 def _ends_at(visible: Tensor, diagonal: Tensor) -> bool:
     """Whether it is a causal mask, in which each query's last key is that of the diagonal. Some may be padding too."""
     past = torch.arange(visible.shape[-1], device=visible.device) - diagonal
-    return bool((visible & (past == 0)).any() and not (visible & (past > 0)).any())
+    # Padding alone can touch the diagonal too, but at only one query.
+    on_diagonal = int((visible & (past == 0)).any(-1).sum(-1).max())
+    return on_diagonal >= min(2, visible.shape[-2]) and not (visible & (past > 0)).any()
 
 
 def _variants(visible: Tensor, masks: list[Mask]) -> Iterator[_Variant]:

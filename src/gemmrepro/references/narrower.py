@@ -76,7 +76,7 @@ def has_size_of_narrow_sums(inquiry: OutputInquiry) -> bool:
     kinds = [precision for steps, precision in _kinds(inquiry, set()) if precision.terms_in_partial]
     return any(
         yardstick.loudness(inquiry.departure).passes
-        and inquiry.yardstick.could_come_from(inquiry.departure, yardstick.errors)
+        and inquiry.yardstick.could_partly_come_from(inquiry.departure, yardstick.errors)
         for yardstick in map(inquiry.yardstick_of, kinds)
     )
 
@@ -109,7 +109,9 @@ def _narrowing(
 ) -> Narrowing | None:
     if steps:
         yardstick, departure = inquiry.yardstick_of(precision), inquiry.departure
-        if not inquiry.yardstick.could_come_from(departure, yardstick.errors):
+        may_be_partial = steps == ["partials"] and "partials" in allowed
+        fits = inquiry.yardstick.could_partly_come_from if may_be_partial else inquiry.yardstick.could_come_from
+        if not fits(departure, yardstick.errors):
             return None
         # Narrow sums make noise of almost any size, so unasked they excuse only an error that is spread as theirs is.
         is_alike = allowed >= set(steps) or inquiry.yardstick.is_spread_like(departure, yardstick.errors)

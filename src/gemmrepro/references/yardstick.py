@@ -19,6 +19,7 @@ _TIE_BREAK = 1e-3
 _NEGLIGIBLE = 1e-4  # of the largest variance along any direction
 _STRAY = 1e12  # deviations, for a NaN that is out of place
 _REFINEMENTS = 4
+_FEWEST_IN_A_PART = 256  # elements. In fewer, a few wrong ones could not be told from noise in them all
 _SHARES = [2.0**-bits for bits in range(12, 0, -1)]
 
 
@@ -159,14 +160,23 @@ class Yardstick:
             multiple = multiple + ((scaled * beyond).sum() / scaled.square().sum()).nan_to_num(0, 0, 0)
         return float(multiple)
 
-    def could_come_from(self, departure: Departure, errors: Tensor) -> bool:
+    def could_come_from(self, departure: Departure, errors: Tensor, where: Tensor | bool = True) -> bool:
         """Whether a kernel with such errors could have given an output that is as quiet as this one is in most of its
         elements. One with only a few independent errors may be far quieter than usual by luck."""
         errors = errors.nan_to_num(0, 0, 0)
         luck = thresholds.CHANCE_OF_QUIET ** (1 / _independent(errors))
         theirs = self._roots(departure, departure.stored(self.exact + errors * luck / thresholds.QUIETER) - self.exact)
+        theirs, own = theirs * where, self._roots(departure, departure.error) * where
         by_chance = thresholds.REFUTED * theirs.square().sum((1, 2, 3)).mean().sqrt()
-        return bool(theirs.sum((1, 2, 3)).mean() - by_chance <= self._roots(departure, departure.error).sum())
+        return bool(theirs.sum((1, 2, 3)).mean() - by_chance <= own.sum())
+
+    def could_partly_come_from(self, departure: Departure, errors: Tensor) -> bool:
+        """The same, or else for the loud rows alone. A kernel may split the sums of only some tiles, as cuDNN does."""
+        if self.could_come_from(departure, errors):
+            return True
+        marks = self.marks(departure)
+        rows = marks.any(-1, keepdim=True).expand_as(marks)
+        return int(rows.sum()) >= _FEWEST_IN_A_PART and self.could_come_from(departure, errors, rows)
 
     def is_spread_like(self, departure: Departure, errors: Tensor) -> bool:
         """Whether the output's error is as evenly spread over its elements as those are."""
