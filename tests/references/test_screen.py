@@ -102,11 +102,9 @@ def test_tf32_that_is_allowed_needs_no_closer_look_and_hides_no_fault():
 @pytest.mark.parametrize("seed", range(4))
 def test_large_weights_on_like_values_need_no_closer_look(seed):
     """As a trained model gives them to a token that is repeated."""
-    torch.manual_seed(seed)
-    q, k, v = (torch.randn(1, 2, 256, 32, device=DEVICE) for _ in range(3))
+    q, k, v = args = normal(*[(1, 2, 256, 32)] * 3, seed=seed)
     v[..., 2, :] = v[..., 1, :]
     q[..., 0], k[..., :3, 0] = 0, 14
     q[..., 50::50, 0] = 4  # a few queries see little but the first three keys
-    args = [each.bfloat16() for each in (q, k, v)]
     judgement = match(flash(*args), attention, args)
     assert (judgement.verdict, judgement.element) == ("rounding", None)
