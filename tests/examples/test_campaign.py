@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -53,3 +54,21 @@ def test_the_largest_errors_that_pass_are_found():
         *relative_errors, lost_terms = row.strip("| ").split(" | ")[3:]
         assert [0 < float(error.removesuffix("%")) < 1 for error in relative_errors] == [True, True, True]
         assert lost_terms == "0"
+
+
+@pytest.mark.slow
+def test_fused_outputs_are_counted_by_their_labels(tmp_path):
+    """There are two healthy outputs and two faulty ones, of which one is then labelled healthy."""
+    command = [*CAMPAIGN, "collect-fused", tmp_path, "--device", "cpu", "--share", "0.005", "--jobs", "1"]
+    subprocess.run(command, check=True, env=os.environ | {"TRITON_INTERPRET": "1"})
+    file = tmp_path / "fused-faulty.jsonl"
+    records = [json.loads(line) for line in file.read_text().splitlines()]
+    mislabelled = next(record["product"] for record in records if record["product"]["fault"])
+    mislabelled["fault"] = ""
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+    summary = subprocess.check_output([*CAMPAIGN, "judge-fused", tmp_path, "--jobs", "1"], text=True)
+    assert "| faulty | 1 of 1 (100.0%) |" in summary
+    assert "| healthy, with none | 1 of 3 (33.3%) |" in summary
+    (miss,) = (tmp_path / "misses.md").read_text().splitlines()
+    assert mislabelled["name"] in miss
