@@ -7,6 +7,7 @@ import torch
 from models.small_models import TOKENS, Block, Norm, Rotary, changed, decoded, decoder, padded, unfused
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gemmrepro
 from gemmrepro.models.comparing.store import TensorStore
@@ -276,6 +277,26 @@ def test_a_mistake_is_found_behind_a_kernel_that_both_runs_have():
     left, right = with_kernel(unfused(decoder())), with_kernel(changed(decoder(), "blocks.1.norm", epsilon=1e-5))
     difference = against(left, right)
     assert (difference.verdict, difference.culprit.module) == ("different", "blocks.1.norm")
+
+
+def test_a_kernel_is_noticed_where_its_memory_already_held_its_result():
+    """An allocator hands out the buffer that the same kernel filled in an earlier run."""
+
+    class Recycling(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **kwargs or {})
+            return out.copy_(result) if func is torch.ops.aten.empty.memory_format and out.shape == x.shape else out
+
+    def kernel():
+        out = torch.empty(x.shape)
+        out.numpy()[:] = 2 * x.numpy()
+        return out
+
+    x = torch.linspace(1, 2, 21).view(3, 7)
+    result = 2 * x
+    with Recycling():
+        difference = gemmrepro.compare(lambda: (2 * x).bfloat16(), kernel)
+    assert difference.verdict == "rounding", str(difference)
 
 
 def test_a_kernel_that_leaves_out_a_few_elements_is_not_rounding():

@@ -86,8 +86,10 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
     def __str__(self) -> str:
         verdicts = Counter(each.judgement.verdict for each in self.operators)
         counts = "".join(f", {number} {verdict}" for verdict, number in verdicts.most_common())
-        others = len(self.operators) - len(self.products)
-        judged = f"{len(self.products)} products" + f" and {others} other operator{'s' * (others > 1)}" * bool(others)
+        products, others = len(self.products), len(self.operators) - len(self.products)
+        judged = f"{products} product{'s' * (products != 1)}"
+        if others:
+            judged += f" and {others} other operator{'s' * (others != 1)}"
         lines = [f"{judged} judged{counts}; {len(self.suspects)} suspect"]
         lines += [f"Not judged: {reason} (calls: {number})" for reason, number in self.not_judged.items()]
         return "\n".join([*lines, *map(str, self.suspects)])

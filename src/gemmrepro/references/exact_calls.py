@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gemmrepro.references.graph import Node, cast, steps_to, wide_dtype, widened
-from gemmrepro.references.operators import MOVES, computes, is_pointwise, significant_bits
+from gemmrepro.references.operators import ALLOCATIONS, MOVES, computes, is_pointwise, significant_bits
 from gemmrepro.references.playing import Unfollowed
 
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ _ALL_BITS = 53
 _FILLS = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
-    **dict.fromkeys(("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"), math.nan),
+    **dict.fromkeys(ALLOCATIONS, math.nan),
 }
 
 ExactCall = tuple[Any, list[Any], dict[str, Any]]

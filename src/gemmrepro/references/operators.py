@@ -14,6 +14,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+ALLOCATIONS = _names("empty empty_like new_empty empty_strided new_empty_strided")  # of memory that nothing has written
 VIEWS = _names(
     "alias detach view _unsafe_view reshape expand permute transpose t squeeze unsqueeze select slice narrow diagonal "
     "unfold view_as_real view_as_complex _conj _neg_view"

@@ -12,7 +12,7 @@ from gemmrepro.references.exact_calls import at_strides, exact_node, is_as_given
 from gemmrepro.references.graph import Line, Node, name_of_op, substituted
 from gemmrepro.references.lines import LineFinder
 from gemmrepro.references.memory import Memory, leaf
-from gemmrepro.references.operators import CHOICES, RANKINGS, computes
+from gemmrepro.references.operators import ALLOCATIONS, CHOICES, RANKINGS, computes
 from gemmrepro.references.placeholders import Placeholder, result_of
 from gemmrepro.references.playing import Unfollowed, play
 from gemmrepro.references.rewrites import Rewrites
@@ -212,9 +212,7 @@ class Tracer(TorchDispatchMode):
 _HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("index", "index_put"), Tracer.indexing),
     **dict.fromkeys(("split", "split_with_sizes", "unbind", "unsafe_split"), Tracer.several_views),
-    **dict.fromkeys(
-        ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"), Tracer.unwritten_memory
-    ),
+    **dict.fromkeys(ALLOCATIONS, Tracer.unwritten_memory),
     "masked_select": Tracer.selecting,
     "as_strided": Tracer.strided,
     "native_batch_norm": Tracer.batch_norm,

@@ -216,6 +216,16 @@ def traced_in(nest: Any) -> list[TracedTensor]:
     return leaves_in(nest, TracedTensor)
 
 
+def spoil(unwritten: torch.Tensor) -> None:
+    """Changes what new memory happens to hold, in the last bits.
+
+    An allocator may hand a kernel the buffer that it filled in an earlier run. If it then wrote the same values again,
+    no checksum would show that. Zeros would serve too, but would hide a kernel that reads what it never wrote.
+    """
+    if _has_values(unwritten):
+        _words(unwritten).add_(1)
+
+
 def _parts(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """A quantised weight holds its codes and its scales as tensors of their own."""
     if not is_traceable_wrapper_subclass(tensor):
@@ -245,8 +255,13 @@ def _whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return whole
 
 
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    """Its block of memory, as the widest integers that fill it."""
+    return _whole(tensor, _WORDS[math.gcd(tensor.untyped_storage().nbytes(), 8)])
+
+
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    return _whole(tensor, _WORDS[math.gcd(tensor.untyped_storage().nbytes(), 8)]).sum()
+    return _words(tensor).sum()
 
 
 def _window(block: Block, tensor: torch.Tensor, check: int = -1) -> TracedTensor:
