@@ -400,3 +400,12 @@ def test_partial_sums_that_are_rounded_in_only_some_rows_are_not_accused():
     assert match(out, reference, (x, weight), allow=["partials"]).permitted
     out[..., 50:, :] *= 1.01
     assert not match(out, reference, (x, weight), allow=["partials"]).permitted
+
+
+def test_such_an_error_in_rows_that_are_no_tile_is_not_excused():
+    x, weight = normal((2, 20, 60, 14), (3, 20, 5, 5), dtype=torch.float16)
+    reference = functional.conv2d
+    out = in_fp32(reference)(x, weight)
+    halves = [in_fp32(reference)(*pair) for pair in zip(x.chunk(2, 1), weight.chunk(2, 1), strict=True)]
+    out[..., ::5, :] = sum(halves)[..., ::5, :]
+    assert not match(out, reference, (x, weight), allow=["partials"]).permitted

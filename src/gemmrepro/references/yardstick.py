@@ -20,6 +20,7 @@ _NEGLIGIBLE = 1e-4  # of the largest variance along any direction
 _STRAY = 1e12  # deviations, for a NaN that is out of place
 _REFINEMENTS = 4
 _FEWEST_IN_A_PART = 256  # elements. In fewer, a few wrong ones could not be told from noise in them all
+_LEAST_TILE = 8  # rows of a kernel's tile, all of which it computes in one way
 _SHARES = [2.0**-bits for bits in range(12, 0, -1)]
 
 
@@ -175,7 +176,7 @@ class Yardstick:
         if self.could_come_from(departure, errors):
             return True
         marks = self.marks(departure)
-        rows = marks.any(-1, keepdim=True).expand_as(marks)
+        rows = _with_short_gaps(marks.any(-1)).unsqueeze(-1).expand_as(marks)
         return int(rows.sum()) >= _FEWEST_IN_A_PART and self.could_come_from(departure, errors, rows)
 
     def is_spread_like(self, departure: Departure, errors: Tensor) -> bool:
@@ -276,3 +277,10 @@ def _geometric_mean(sizes: Tensor, axis: int) -> Tensor:
 def _root_mean_square(values: Tensor, axis: int) -> Tensor:
     norms: Tensor = torch.linalg.vector_norm(values, dim=axis, keepdim=True)
     return norms.div_(math.sqrt(values.shape[axis]))
+
+
+def _with_short_gaps(rows: Tensor) -> Tensor:
+    """The marked rows of each matrix, and those between two that are too close for a whole tile to part them."""
+    reach = (_LEAST_TILE - 1) // 2
+    widened = torch.max_pool1d(rows.float(), 2 * reach + 1, stride=1, padding=reach)
+    return torch.max_pool1d(1 - widened, 2 * reach + 1, stride=1, padding=reach) == 0
