@@ -1,7 +1,7 @@
 """What passes against a reference, and what does not."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -409,3 +409,17 @@ def test_such_an_error_in_rows_that_are_no_tile_is_not_excused():
     halves = [in_fp32(reference)(*pair) for pair in zip(x.chunk(2, 1), weight.chunk(2, 1), strict=True)]
     out[..., ::5, :] = sum(halves)[..., ::5, :]
     assert not match(out, reference, (x, weight), allow=["partials"]).permitted
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_narrow_accumulator_that_stops_growing_passes_only_if_it_is_allowed_and_replayed(parts):
+    (x,) = normal((1999, 96))
+    x = 1 + x / 4
+    x[1200:] *= -1.5  # so that the sums on the way are far larger than the total
+    totals = [reduce(torch.add, part) for part in x.chunk(parts)]
+    out = torch.stack(totals).sum(0)
+    reference = partial(torch.sum, dim=0)
+    assert match(out, reference, (x,), allow=["accumulator"]).permitted
+    assert not match(out, reference, (x,), allow=["partials", "intermediates"]).permitted
+    out[5] += 1000
+    assert not match(out, reference, (x,), allow=["accumulator"]).permitted

@@ -16,6 +16,7 @@ from gemmrepro.references.inquiry import OutputInquiry
 from gemmrepro.references.lines import described, format_name
 from gemmrepro.references.narrower import Narrowing, has_size_of_narrow_sums, hidden_narrowing, narrowings
 from gemmrepro.references.patterns import pattern_of
+from gemmrepro.references.running_sums import replayed_accumulator
 from gemmrepro.references.seen_keys import keys_seen
 from gemmrepro.references.special_values import about_special_values, only_blind_queries
 from gemmrepro.references.ties import after_near_ties, is_in_doubt
@@ -72,6 +73,8 @@ def _about_numbers(
         narrow = narrowings(inquiry, allow)
         if inquiry is not whole:
             narrow = [each for each in narrow if whole.yardstick_of(each.precision).loudness(whole.departure).passes]
+        if not narrow and "accumulator" in allow:
+            narrow = replayed_accumulator(whole)
     if inquiry.loudness.passes or narrow:
         return _about_quiet_error(inquiry, names, allow, narrow)
     if whole.loudness.times > thresholds.TOO_LOUD:
