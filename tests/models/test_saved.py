@@ -109,5 +109,4 @@ def test_a_hash_depends_on_the_values_and_their_places_alone(dtype, device, monk
     )
     assert len({hash_of(y.to(dtype)) for y in (values, values.T, -values, values.flip(0), values.flip(1))}) == 5
     as_a_small_tensor = hash_of(x)
-    monkeypatch.setattr("gemmrepro.models.hashes._SMALL", 0)
     assert hash_of(x.to(device)) == hash_of(x.T.contiguous().T.to(device)) == as_a_small_tensor

@@ -26,7 +26,6 @@ _BITS_OF_INFINITY = {
 _ROW_SEED, _COLUMN_SEED = 0, 1 << 40
 # Elements at a time. A CPU gains from staying in its cache, and a GPU from few launches.
 _PIECE_ON_CPU, _PIECE_ELSEWHERE = 1 << 18, 1 << 24
-_SMALL = 1 << 20
 _MOST_WAITING = 4096
 
 
@@ -69,8 +68,6 @@ def _label_and_total(tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
     label = f"{str(tensor.dtype).removeprefix('torch.')} {rows}x{columns}"
     if can_reduce(matrix):
         return label, _total_in_one_launch(matrix)
-    if matrix.numel() <= _SMALL:  # the same sum, in fewer calls
-        return label, (_words(matrix) * _all_factors(rows, columns, matrix.device)).sum()
     down, across = _factors(rows, _ROW_SEED, matrix.device), _factors(columns, _COLUMN_SEED, matrix.device)
     if matrix.stride(0) < matrix.stride(1):  # the same sum, in the order of memory
         matrix, down, across = matrix.T, across, down
@@ -107,24 +104,24 @@ def _as_matrix(tensor: torch.Tensor) -> torch.Tensor:
 
 def _line_sums(matrix: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     lines = max(1, (_PIECE_ON_CPU if matrix.is_cpu else _PIECE_ELSEWHERE) // max(1, matrix.shape[1]))
-    if len(matrix) <= lines:
-        return (_words(matrix) * factors).sum(1)
-    return torch.cat([(_words(piece) * factors).sum(1) for piece in torch.split(matrix, lines)])
+    return torch.cat([_weighted_sums(_words(piece), factors) for piece in torch.split(matrix, lines)])
+
+
+def _weighted_sums(words: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    if words.is_cpu:  # NumPy widens as it goes, where torch would make two copies in 64 bits
+        return torch.from_numpy(np.einsum("ij,j->i", words.numpy(), factors.numpy()))
+    return (words * factors).sum(1)
 
 
 def _words(matrix: torch.Tensor) -> torch.Tensor:
     width = matrix.element_size()
     words = matrix.view(_WORDS[width])
-    if matrix.is_floating_point() and width > 1:
+    # On a CPU, a sum shows far sooner than `isnan` that there is no NaN.
+    if matrix.is_floating_point() and width > 1 and (not matrix.is_cpu or matrix.sum().isnan()):
         words = words.masked_fill(matrix.isnan(), -1)  # devices write different bits for a NaN
     if width == 8:
         words = words ^ (words >> 32 & 0xFFFFFFFF)  # or else two changes of the sign bit would cancel
     return words
-
-
-@lru_cache(maxsize=12)
-def _all_factors(rows: int, columns: int, device: torch.device) -> torch.Tensor:
-    return _factors(rows, _ROW_SEED, device)[:, None] * _factors(columns, _COLUMN_SEED, device)
 
 
 @lru_cache(maxsize=64)
