@@ -108,3 +108,4 @@ def test_a_hash_depends_on_the_values_and_their_places_alone(dtype, device):
         hash_of(x) == hash_of(x.T.contiguous().T.to(device)) == hash_of(values.to(device).to(dtype).view(2, 300, 600))
     )
     assert len({hash_of(y.to(dtype)) for y in (values, values.T, -values, values.flip(0), values.flip(1))}) == 5
+    assert hash_of(x.to(device)) == hash_of(x.T.contiguous().T.to(device)) == hash_of(x)

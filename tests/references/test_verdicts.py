@@ -390,24 +390,26 @@ def test_a_sum_of_two_rounded_parts_passes_if_partials_are_allowed():
     assert match(out, reference, (x, y), allow=["partials"]).permitted
 
 
-def test_partial_sums_that_are_rounded_in_only_some_rows_are_not_accused():
+def convolved_in_halves(rows):
+    """Those rows of the output are the sum of two rounded halves, and the others are rounded once."""
     x, weight = normal((2, 20, 60, 14), (3, 20, 5, 5), dtype=torch.float16)
     reference = functional.conv2d
     out = in_fp32(reference)(x, weight)
     halves = [in_fp32(reference)(*pair) for pair in zip(x.chunk(2, 1), weight.chunk(2, 1), strict=True)]
-    out[..., 50:, :] = sum(halves)[..., 50:, :]
+    out[..., rows, :] = sum(halves)[..., rows, :]
+    return out, reference, (x, weight)
+
+
+def test_partial_sums_that_are_rounded_in_only_some_rows_are_not_accused():
+    out, reference, (x, weight) = convolved_in_halves(slice(50, None))
     assert match(out, reference, (x, weight)).verdict == "inconclusive"
     assert match(out, reference, (x, weight), allow=["partials"]).permitted
     out[..., 50:, :] *= 1.01
     assert not match(out, reference, (x, weight), allow=["partials"]).permitted
 
 
-def test_such_an_error_in_rows_that_are_no_tile_is_not_excused():
-    x, weight = normal((2, 20, 60, 14), (3, 20, 5, 5), dtype=torch.float16)
-    reference = functional.conv2d
-    out = in_fp32(reference)(x, weight)
-    halves = [in_fp32(reference)(*pair) for pair in zip(x.chunk(2, 1), weight.chunk(2, 1), strict=True)]
-    out[..., ::5, :] = sum(halves)[..., ::5, :]
+def test_partial_sums_do_not_excuse_scattered_rows_that_are_no_tile():
+    out, reference, (x, weight) = convolved_in_halves(slice(None, None, 5))
     assert not match(out, reference, (x, weight), allow=["partials"]).permitted
 
 

@@ -16,7 +16,7 @@ import torch
 
 from gemmrepro.models.reductions import can_reduce, reduce
 
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 _BITS_OF_INFINITY = {
     torch.bfloat16: 0x7F80,
     torch.float16: 0x7C00,
@@ -115,13 +115,17 @@ def _weighted_sums(words: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
 
 def _words(matrix: torch.Tensor) -> torch.Tensor:
     width = matrix.element_size()
-    words = matrix.view(_WORDS[width])
-    # On a CPU, a sum shows far sooner than `isnan` that there is no NaN.
-    if matrix.is_floating_point() and width > 1 and (not matrix.is_cpu or matrix.sum().isnan()):
+    words = matrix.view(WORDS[width])
+    if matrix.is_floating_point() and width > 1 and _may_hold_nan(matrix):
         words = words.masked_fill(matrix.isnan(), -1)  # devices write different bits for a NaN
     if width == 8:
         words = words ^ (words >> 32 & 0xFFFFFFFF)  # or else two changes of the sign bit would cancel
     return words
+
+
+def _may_hold_nan(matrix: torch.Tensor) -> bool:
+    """On a CPU, a sum tells far sooner than `isnan`. To read one from a GPU would wait for all its work."""
+    return not matrix.is_cpu or bool(matrix.sum().isnan())
 
 
 @lru_cache(maxsize=64)

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from gemmrepro.references.graph import Node
-from gemmrepro.references.operators import ALONG_AXIS, REDUCTIONS, is_pointwise
+from gemmrepro.references.operators import ALONG_AXIS, REDUCTIONS, is_pointwise, reduced_axes
 
 
 class AxisCut(NamedTuple):
@@ -37,8 +37,7 @@ def cuts(node: Node) -> list[AxisCut]:
     if kind == "select":
         return _reduced(node, [node.args[1]])
     if kind in REDUCTIONS and len(node.inputs) == 1:
-        axes = node.args[1] if len(node.args) > 1 else None
-        return _reduced(node, [axes] if isinstance(axes, int) else axes or range(len(node.inputs[0].shape)))
+        return _reduced(node, reduced_axes(node))
     if kind in ("mm", "bmm"):
         rows, columns = rank - 2, rank - 1
         batches = [AxisCut(0, (0, 0))] if kind == "bmm" else []

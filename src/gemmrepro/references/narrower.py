@@ -171,13 +171,22 @@ def _replayed(inquiry: OutputInquiry, sites: list[Site], dtype: torch.dtype) -> 
         if not misfits[best] < misfit:
             break
         chosen.append(best)
-        # A value that lies at a rounding boundary may go either way, so a few elements may still be off.
-        misrounded = int(inquiry.departure.misrounded.sum())
-        if misrounded >= thresholds.ESTABLISHED and departure.misrounded.sum() <= thresholds.RARE * misrounded:
+        if gives_nearly_all_bits(inquiry, departure):
             further = inquiry.yardstick_of(_rounding_at(chosen, inquiry.precision))
             return chosen if further.worst_element(departure) <= 1 else []
         candidates, misfit = [site for site in candidates if site is not best and misfits[site] < misfit], misfits[best]
     return []
+
+
+def can_confirm_a_replay(inquiry: OutputInquiry) -> bool:
+    """If few elements are misrounded, a replay could give them by chance."""
+    return int(inquiry.departure.misrounded.sum()) >= thresholds.ESTABLISHED
+
+
+def gives_nearly_all_bits(inquiry: OutputInquiry, from_replay: Departure) -> bool:
+    """A value that lies at a rounding boundary may go either way, so a few elements may still be off."""
+    most_misses = thresholds.RARE * int(inquiry.departure.misrounded.sum())
+    return can_confirm_a_replay(inquiry) and int(from_replay.misrounded.sum()) <= most_misses
 
 
 def _rounding_at(sites: list[Site], precision: Precision) -> Precision:

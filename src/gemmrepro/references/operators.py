@@ -141,6 +141,14 @@ def terms(node: Node) -> int:
     return node.shape[-1] if node.shape else 1
 
 
+def reduced_axes(node: Node) -> tuple[int, ...]:
+    """Of a reduction's input, in order. A reduction that names none takes them all."""
+    rank = len(node.inputs[0].shape)
+    axes = node.args[1] if len(node.args) > 1 else None
+    named = [axes] if isinstance(axes, int) else axes or range(rank)
+    return tuple(sorted(axis % rank for axis in named)) if rank else ()
+
+
 def source(node: Node) -> Node:
     """The node that made the values, before they were rearranged."""
     while node.kind in REARRANGING and node.inputs:

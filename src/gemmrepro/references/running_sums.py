@@ -1,7 +1,7 @@
 """Sums that a plain loop keeps in 16 bits.
 
-Such a sum stops growing once its terms are below half of its last place. That error is no noise, and can be a fifth of
-the result. So it is excused only if the same loop gives the output.
+Such a sum stops growing once its terms are below half of its last place. That error can be far larger than the noise
+that is simulated for a narrow accumulator. It is then excused only if the same loop gives the output.
 """
 
 import math
@@ -11,14 +11,14 @@ from functools import partial
 
 import torch
 
-from gemmrepro.judge import thresholds
 from gemmrepro.references.graph import Node, edited
 from gemmrepro.references.inquiry import OutputInquiry
-from gemmrepro.references.narrower import Narrowing
-from gemmrepro.references.operators import terms
+from gemmrepro.references.narrower import Narrowing, can_confirm_a_replay, gives_nearly_all_bits
+from gemmrepro.references.operators import reduced_axes, terms
 
 # A shorter sum errs like noise, and a longer one would take seconds to repeat.
 _FEWEST_TERMS, _MOST_TERMS = 16, 1 << 16
+# PyTorch's CPU kernels give each thread a part of the terms, and an output may come from another machine.
 _USUAL_THREADS = (1, 2, 4, 8, 16)
 
 
@@ -27,16 +27,14 @@ def replayed_accumulator(inquiry: OutputInquiry) -> list[Narrowing]:
     dtype = inquiry.precision.inputs
     sums = {node for node in inquiry.steps if node.kind == "sum" and node.is_float}
     sums = {node for node in sums if _FEWEST_TERMS <= terms(node) <= _MOST_TERMS}
-    if not dtype or not sums:
+    if not dtype or not sums or not can_confirm_a_replay(inquiry):
         return []
-    misrounded = int(inquiry.departure.misrounded.sum())
-    # PyTorch's CPU kernels give each thread a part of the terms.
     for parts in sorted({*_USUAL_THREADS, torch.get_num_threads()}):
         looped = edited([inquiry.node], partial(_as_loop, sums, dtype, parts))[0]
         departure = inquiry.departure.beside(inquiry.value_of(looped))
-        if misrounded < thresholds.ESTABLISHED or departure.misrounded.sum() > thresholds.RARE * misrounded:
+        if not gives_nearly_all_bits(inquiry, departure):
             continue
-        # A term that lies at a rounding boundary may go either way, and the elements that it moves are off by noise.
+        # The few elements that it misses must be within such an accumulator's noise.
         precision = replace(inquiry.precision, terms_in_partial=1)
         yardstick = inquiry.yardstick_of(precision)
         if yardstick.worst_element(departure) <= 1:
@@ -47,20 +45,18 @@ def replayed_accumulator(inquiry: OutputInquiry) -> list[Narrowing]:
 def _as_loop(sums: set[Node], dtype: torch.dtype, parts: int, old: Node, node: Node) -> Node:
     if old not in sums:
         return node
-    added, *others = node.args
-    axes = others[0] if others and others[0] else range(len(added.shape))
-    return Node(running_sum, (added, tuple(axes), dtype, parts, old.shape), {}, old.shape, old.dtype, old)
+    args = node.args[0], reduced_axes(old), dtype, parts, old.shape
+    return Node(running_sum, args, {}, old.shape, old.dtype, old)
 
 
 def running_sum(
     x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype, parts: int, shape: Sequence[int]
 ) -> torch.Tensor:
     """Each part is added term by term in that format, and the parts are then added exactly."""
-    in_order = sorted(axis % x.ndim for axis in axes)
-    rows = x.movedim(in_order, list(range(len(axes)))).flatten(0, len(axes) - 1)
+    rows = x.movedim(tuple(axes), tuple(range(len(axes)))).flatten(0, len(axes) - 1)  # one for each term
     length = math.ceil(len(rows) / parts)
     totals = rows.new_zeros(parts, *rows.shape[1:], dtype=dtype)
     for step in range(length):
-        added = rows[step::length]  # one term of each part, but for a last part that has ended
+        added = rows[step::length]  # the next term of each part that still has one
         totals[: len(added)] = totals[: len(added)] + added
     return totals.double().sum(0).reshape(shape)

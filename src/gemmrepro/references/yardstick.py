@@ -282,5 +282,10 @@ def _root_mean_square(values: Tensor, axis: int) -> Tensor:
 def _with_short_gaps(rows: Tensor) -> Tensor:
     """The marked rows of each matrix, and those between two that are too close for a whole tile to part them."""
     reach = (_LEAST_TILE - 1) // 2
-    widened = torch.max_pool1d(rows.float(), 2 * reach + 1, stride=1, padding=reach)
-    return torch.max_pool1d(1 - widened, 2 * reach + 1, stride=1, padding=reach) == 0
+
+    def grown(marks: Tensor) -> Tensor:
+        return torch.max_pool1d(marks.float(), 2 * reach + 1, stride=1, padding=reach) > 0
+
+    # Growing the marks closes the short gaps. The gaps that are left then grow back to their size.
+    long_gaps = grown(~grown(rows))
+    return ~long_gaps

@@ -13,7 +13,7 @@ from gemmrepro.errors import InputError
 from gemmrepro.models.cases import CaseWriter
 from gemmrepro.models.comparing.graphs import root_of, run_by_modules
 from gemmrepro.models.comparing.store import KeptTensor, TensorStore
-from gemmrepro.models.comparing.trace import OUTSIDE_PYTORCH, Loss, Observation, Trace, spoil
+from gemmrepro.models.comparing.trace import OUTSIDE_PYTORCH, Loss, Observation, Trace, disturb_new_memory
 from gemmrepro.models.model_run import ModelRun
 from gemmrepro.models.operator_references import dropout_scale, reference_of
 from gemmrepro.models.operators import kind_of, named_arguments, tensors_in, written_by
@@ -115,7 +115,7 @@ class Tape(Recorder):  # type: ignore[no-untyped-call]
         if arguments:
             with self._our_work():
                 if kind.name in ALLOCATIONS:
-                    spoil(out)
+                    disturb_new_memory(out)
                 function = self._function_of(func, args, kwargs, out, bool(written))
                 why = kind.why_not_judged or f"{kind.name}, which may draw random numbers"
                 defaults = named_arguments(func, (), {}) if function else {}

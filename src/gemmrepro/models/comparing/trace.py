@@ -14,12 +14,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from gemmrepro.models.comparing.store import KeptTensor, TensorStore, address_of
+from gemmrepro.models.hashes import WORDS
 from gemmrepro.models.operators import leaves_in
 from gemmrepro.models.seen import Arguments, ModulePlace, is_plain
 from gemmrepro.references.calling import mapped
 from gemmrepro.references.outputs import named
 
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 OUTSIDE_PYTORCH = "values that were written outside PyTorch's operators"
 
 
@@ -216,14 +216,14 @@ def traced_in(nest: Any) -> list[TracedTensor]:
     return leaves_in(nest, TracedTensor)
 
 
-def spoil(unwritten: torch.Tensor) -> None:
+def disturb_new_memory(unwritten: torch.Tensor) -> None:
     """Changes what new memory happens to hold, in the last bits.
 
     An allocator may hand a kernel the buffer that it filled in an earlier run. If it then wrote the same values again,
     no checksum would show that. Zeros would serve too, but would hide a kernel that reads what it never wrote.
     """
     if _has_values(unwritten):
-        _words(unwritten).add_(1)
+        _whole_as_words(unwritten).add_(1)
 
 
 def _parts(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -255,13 +255,13 @@ def _whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return whole
 
 
-def _words(tensor: torch.Tensor) -> torch.Tensor:
+def _whole_as_words(tensor: torch.Tensor) -> torch.Tensor:
     """Its block of memory, as the widest integers that fill it."""
-    return _whole(tensor, _WORDS[math.gcd(tensor.untyped_storage().nbytes(), 8)])
+    return _whole(tensor, WORDS[math.gcd(tensor.untyped_storage().nbytes(), 8)])
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    return _words(tensor).sum()
+    return _whole_as_words(tensor).sum()
 
 
 def _window(block: Block, tensor: torch.Tensor, check: int = -1) -> TracedTensor:
