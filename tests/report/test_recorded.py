@@ -19,6 +19,7 @@ from gemmrepro.report.wording import say
 
 ORIGINAL_OUTPUTS = ROOT.parent / "shared/h100/flash_llm_outputs.npz"
 DRIVERS = ("12.6+driver-590.48.01", "12.6+driver-595.45.04")
+FIXED_CUDNN = "13.0+torch-2.11.0+cudnn-9.26.0.51"  # which `bisect` ran with `runtime: none`
 
 pytestmark = pytest.mark.slow
 
@@ -47,15 +48,18 @@ def test_each_ticket_has_its_verdict():
 def test_attention_gives_nan_for_dq_alone_and_both_controls_avoid_it():
     found, rows = recorded("attention-nan")
     earlier = {"12.4": "9.1.0"} | dict.fromkeys(("12.6", *DRIVERS), "9.5.1")
-    cudnn = earlier | {"host": "9.19.0", "13.0+torch-2.11.0+cudnn-9.25.1.1": "9.25.1"}
-    assert statuses(found) == {"12.0": "not-run"} | dict.fromkeys(cudnn, "reproduced")
+    cudnn = earlier | {"host": "9.19.0", "13.0+torch-2.11.0+cudnn-9.25.1.1": "9.25.1", FIXED_CUDNN: "9.26.0"}
+    others = {"12.0": "not-run", FIXED_CUDNN: "not-reproduced"}
+    assert statuses(found) == dict.fromkeys(cudnn, "reproduced") | others
+    assert "is gone in PyTorch 2.11.0 and cuDNN 9.26.0.51" in say("versions.text", found)
     for row in (row for row in rows if row["status"] == "ok"):
         length = json.loads(row["sizes"])["l"]
         # Before 2.11, PyTorch takes cuDNN only when it is told to. That cuDNN is wrong at a length of 65 too.
         is_earlier = row["toolkit"] in earlier
         uses_cudnn = row["implementation"].startswith("cudnn") if is_earlier else row["control"] != "no-cudnn"
         is_at_risk = length % 128 != 0 if is_earlier else length % 128 == 64
-        is_faulty = uses_cudnn and is_at_risk and not row["control"] and not row["variant"]
+        is_as_reported = not row["control"] and not row["variant"]
+        is_faulty = uses_cudnn and is_at_risk and is_as_reported and row["toolkit"] != FIXED_CUDNN
         wrong = {each["name"] for each in json.loads(row["outputs"]) if each["verdict"] != "rounding"}
         assert (wrong, row["non_finite"]) == (({"q.grad"}, length * 64) if is_faulty else (set(), 0))
         assert any("cudnn" in name for name in row["kernels"]) == uses_cudnn
@@ -73,7 +77,7 @@ def test_every_case_ran_in_each_toolkits_container_with_its_torch(name):
     assert {row["toolkit"] for row in rows} >= {"12.0", "12.4", "12.6", *DRIVERS, "host"}
     assert not [row for row in rows if row["status"] == "not-run"]
     for row in rows:
-        if row["origin"] == "measured" and row["toolkit"] != "host":
+        if row["origin"] == "measured" and row["toolkit"] not in ("host", FIXED_CUDNN):
             assert row["container"].startswith("apptainer:")
         if row["origin"] == "measured" and row["backend"] in ("torch", "python"):
             releases = {"12.4": "2.6.0", "12.6": "2.7.1", "13.0": "2.11.0", "host": "2.11.0"}
