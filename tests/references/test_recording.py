@@ -10,7 +10,7 @@ from references.kernels import DEVICE, Flash, attention, behind, codes, flash, n
 from torch.nn import functional
 
 from gemmrepro import match
-from gemmrepro.references import convolutions, findings, pieces, placeholders, playing, windows
+from gemmrepro.references import convolutions, findings, pieces, placeholders, playing, rewrites, windows
 from gemmrepro.references.outputs import named
 from gemmrepro.references.recording import in_detail, record
 from gemmrepro.references.windows import Window
@@ -67,12 +67,32 @@ def test_the_graph_gives_the_references_values(function, is_large, monkeypatch):
         torch.testing.assert_close(dict(zip(graph, playing.play(list(graph.values())), strict=True)), expected)
 
 
-@pytest.mark.slow
-def test_a_compiled_reference_and_a_recurrent_layer_are_followed():
-    layer = torch.nn.LSTM(8, 16).to(DEVICE)
-    (x,) = normal((5, 2, 8), dtype=torch.float32)
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_healthy_recurrent_layer_passes(kind, seed):
+    torch.manual_seed(seed)
+    layer = kind(8, 16).to(DEVICE)
+    (x,) = normal((5, 2, 8), dtype=torch.float32, seed=seed)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert match(layer(x)[0], lambda x: layer(x)[0], (x,)).verdict == "rounding"
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_the_cells_of_a_gpu_are_rewritten_as_the_same_functions(has_bias):
+    x, hidden, cell = normal((3, 8), (3, 16), (3, 16), dtype=torch.float64)
+
+    def rewritten(op, layer, state):
+        products = x @ layer.weight_ih.T, hidden @ layer.weight_hh.T
+        return rewrites.ALWAYS[op.default](*products, state, layer.bias_ih, layer.bias_hh)
+
+    lstm, gru = (kind(8, 16, has_bias).to(DEVICE, torch.float64) for kind in (torch.nn.LSTMCell, torch.nn.GRUCell))
+    torch.testing.assert_close(rewritten(torch.ops.aten._thnn_fused_lstm_cell, lstm, cell)[:2], lstm(x, (hidden, cell)))
+    torch.testing.assert_close(rewritten(torch.ops.aten._thnn_fused_gru_cell, gru, hidden)[0], gru(x, hidden))
+
+
+@pytest.mark.slow
+def test_a_compiled_reference_is_followed():
+    (x,) = normal((5, 2, 8), dtype=torch.float32)
     assert match(x.exp() + 1, torch.compile(lambda x: x.exp() + 1, backend="eager"), (x,)).verdict == "rounding"
 
 

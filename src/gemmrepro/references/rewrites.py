@@ -110,6 +110,35 @@ def _cudnn_batch_norm_backward(x: torch.Tensor, upstream: torch.Tensor, *others:
     return aten.native_batch_norm_backward(upstream, x, *tensors, True, epsilon, [True] * 3)
 
 
+def _lstm_cell(
+    of_input: torch.Tensor, of_hidden: torch.Tensor, cell: torch.Tensor, *biases: Any
+) -> tuple[torch.Tensor, ...]:
+    """The third result has the activated gates, which the backward pass reads."""
+    of_input, of_hidden = _with_biases(of_input, of_hidden, *biases)
+    gates = (of_input + of_hidden).chunk(4, 1)
+    admitted, kept, new, shown = gates[0].sigmoid(), gates[1].sigmoid(), gates[2].tanh(), gates[3].sigmoid()
+    new_cell = kept * _wide(cell) + admitted * new
+    results = shown * new_cell.tanh(), new_cell, torch.cat([admitted, kept, new, shown], 1)
+    return tuple(each.to(cell.dtype) for each in results)
+
+
+def _gru_cell(
+    of_input: torch.Tensor, of_hidden: torch.Tensor, hidden: torch.Tensor, *biases: Any
+) -> tuple[torch.Tensor, ...]:
+    """The second result has what the backward pass reads."""
+    inputs, hiddens = (each.chunk(3, 1) for each in _with_biases(of_input, of_hidden, *biases))
+    reset, update = (inputs[0] + hiddens[0]).sigmoid(), (inputs[1] + hiddens[1]).sigmoid()
+    new, old = (inputs[2] + reset * hiddens[2]).tanh(), _wide(hidden)
+    results = new + update * (old - new), torch.cat([reset, update, new, old, hiddens[2]], 1)
+    return tuple(each.to(hidden.dtype) for each in results)
+
+
+def _with_biases(
+    of_input: torch.Tensor, of_hidden: torch.Tensor, input_bias: Any = None, hidden_bias: Any = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return _scaled(_wide(of_input), None, input_bias), _scaled(_wide(of_hidden), None, hidden_bias)
+
+
 def _grouped_product(
     a: torch.Tensor, b: torch.Tensor, ends: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Any:
@@ -134,9 +163,13 @@ def _scaled_product(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any
 
 Rewrites = dict[Any, Callable[..., Any]]
 
-# A flash kernel rounds inside the first of these. The others cannot be run in fp64.
 ALWAYS: Rewrites = {
+    # A flash kernel rounds inside this.
     aten._softmax_backward_data.default: _softmax_backward,
+    # A GPU's recurrent layers come as these cells, which would hide a tanh that cuDNN approximates.
+    aten._thnn_fused_lstm_cell.default: _lstm_cell,
+    aten._thnn_fused_gru_cell.default: _gru_cell,
+    # These cannot be run in fp64.
     aten.cudnn_batch_norm.default: _cudnn_batch_norm,
     aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
     aten._scaled_mm.default: _scaled_product,
