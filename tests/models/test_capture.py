@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
 import gemmrepro
+from gemmrepro.models.product import judging
 from gemmrepro.pipeline.cases.case import load_case
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/capture_transformer.py"))
@@ -28,6 +30,21 @@ def test_a_healthy_transformer_is_unchanged_and_not_accused(mode):
         assert torch.equal(out, model(TOKENS))
     assert (len(recording.products), recording.suspects) == (19, [])
     assert [x.module for x in recording.products[:2]] == ["blocks.0.qkv", "blocks.0"]
+
+
+def test_numpy_has_one_thread_only_while_a_small_product_is_judged(monkeypatch):
+    def blas_threads():
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    def spy(*arguments, judge=judging._judge_as_far_as_needed):
+        while_judging.append(blas_threads())
+        return judge(*arguments)
+
+    while_judging = []
+    monkeypatch.setattr(judging, "_judge_as_far_as_needed", spy)
+    with threadpool_limits(2, "blas"), gemmrepro.capture():
+        nn.Linear(32, 64)(torch.randn(4, 32))
+        assert (while_judging, blas_threads()) == ([{1}], {2})
 
 
 def test_a_planted_fault_is_found_in_its_layer_and_becomes_a_case(tmp_path):

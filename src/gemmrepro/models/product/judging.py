@@ -17,6 +17,7 @@ from gemmrepro.core.pytorch import in_place, to_array, unless_device_is_full
 from gemmrepro.judge.judgement import HEALTHY, Judgement, Reason, Replay
 from gemmrepro.judge.passing import decide
 from gemmrepro.judge.steps import Narrow
+from gemmrepro.models.product.blas_threads import blas_threads_for
 from gemmrepro.models.seen import SeenProduct, right_matrix
 from gemmrepro.products.call import Problem, problem_of, storage_of
 from gemmrepro.products.case_draft import CaseDraft
@@ -85,7 +86,8 @@ def _described(operands: Operands, out: Array) -> tuple[Problem, Array]:
 
 def judge_call(seen: SeenProduct) -> Captured:
     call, out = call_of(seen, in_place)
-    judgement = _judge_as_far_as_needed(seen, call, out)
+    with blas_threads_for(seen):
+        judgement = _judge_as_far_as_needed(seen, call, out)
     if not seen.declared:
         judgement = as_a_guess(judgement, seen.name)
     return Captured.of(seen, judgement, (*out.shape, call.k), call.dtype)
