@@ -151,7 +151,10 @@ SCREENED_MISROUNDED = 1.25
 EVEN_NOISE = 0.7
 # The worst element, over the largest of as many normal numbers. Up to 1.56 was measured.
 TAIL_OF_NOISE = 1.7
-# The same over that simulation's mean error. `LOUDER_THAN_USUAL` and `PEAK` come to about 11.
+# Among millions a few partial sums reach a higher binade, so the worst grows as the logarithm of their number. Up to
+# 0.64 times that was measured, in deviations.
+FAR_TAIL_OF_NOISE = 0.75
+# The worst element over that simulation's mean error. `LOUDER_THAN_USUAL` and `PEAK` come to about 11.
 SCREENED_PEAK = 10.0
 # In deviations, beyond chance: how much louder than the rest a part may be, and how far it may lean. The judge's
 # window shows a lean of 0.027.
@@ -194,9 +197,12 @@ MANY_TERMS = 256  # with fewer, that is within the noise of any other sum
 NOISE_OF_ROW_TERMS = 1.0
 # Winograd's and the FFT's convolutions err by this much of the output's usual size, in small elements too.
 NOISE_OF_CONVOLUTIONS = 4.0
+# The same in the weight's gradient, times the root of its terms. cuDNN's Winograd kernel was measured to have 1 over
+# all taps, 2.5 in the first, and far more in a few filters.
+NOISE_OF_FILTER_GRADIENTS = 4.0
 # Of a function that errs by some roundings of 1.
 NOISE_OF_FUNCTIONS = 4.0
-# Kernels for 16-bit formats use the GPU's approximate tanh, which `ACTIVATION_ERROR` allows 2^-16.
+# The GPU's approximate tanh, which `ACTIVATION_ERROR` allows 2^-16. cuDNN's recurrent layers use it in fp32 too.
 NOISE_OF_APPROXIMATE_TANH = 2.0**6
 # In times its noise: a value that is this near to the kink of a ReLU or a clamp may come to lie on either side.
 NEAR_A_KINK = 8.0

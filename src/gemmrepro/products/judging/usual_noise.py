@@ -17,6 +17,7 @@ import numpy as np
 from gemmrepro.core.formats import Array, limits, widen
 from gemmrepro.judge.thresholds import (
     EVEN_NOISE,
+    FAR_TAIL_OF_NOISE,
     LEAST_MISROUNDED,
     LEAST_TERM_OVER_NOISE,
     MOST_CUT_LEAN,
@@ -69,7 +70,7 @@ def is_usual_noise(piece: Product) -> bool:
     deviation = math.sqrt(square)
     # Stochastic rounding and truncation misround many elements too, but leave none more than an ulp off.
     is_of_sums = misrounded >= SCREENED_MISROUNDED * LEAST_MISROUNDED and far_off >= RARE
-    is_even = level >= EVEN_NOISE * deviation and worst <= TAIL_OF_NOISE * _largest_of(error.size) * deviation
+    is_even = level >= EVEN_NOISE * deviation and worst <= _most_deviations(error.size) * deviation
     # Tensor cores cut, so a long sum comes out a little too small.
     gain, most_cut = agreement / math.sqrt(of_result), TELLING_PER_TERM * piece.k * math.sqrt(of_result)
     trend = max(abs(offset), gain, -gain - min(most_cut, MOST_CUT_LEAN * deviation))
@@ -88,9 +89,10 @@ def is_usual_noise(piece: Product) -> bool:
     return agreements.faintest >= LEAST_TERM_OVER_NOISE and not agreements.suggest_a_fault
 
 
-def _largest_of(count: int) -> float:
-    """Normal numbers, in deviations."""
-    return math.sqrt(2 * math.log(count))
+def _most_deviations(count: int) -> float:
+    """Of the worst among so many elements."""
+    largest_normal = math.sqrt(2 * math.log(count))
+    return max(TAIL_OF_NOISE * largest_normal, FAR_TAIL_OF_NOISE * math.log(count))
 
 
 def _loudest_usual_level(sums: Sums, weight: Array) -> float:
