@@ -132,7 +132,7 @@ def _severity(look: _Look) -> tuple[int, int]:
 def _accounts_for(earlier: Conclusion, inquiry: OutputInquiry) -> bool:
     if inquiry.is_quiet or not earlier.narrowings or inquiry.stray.any():
         return inquiry.is_quiet
-    return inquiry.yardstick_of(earlier.narrowings[0].precision).loudness(inquiry.departure).passes
+    return inquiry.is_as_quiet_as(earlier.narrowings[0].precision)
 
 
 def _judgement(found: Conclusion, inquiry: OutputInquiry, screened: Screened) -> Judgement:

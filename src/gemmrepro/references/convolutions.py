@@ -1,4 +1,4 @@
-"""On a CPU, PyTorch's fp64 convolutions copy each input once for every tap, for the whole batch at once."""
+"""Convolutions in a graph. On a CPU, those in fp64 copy each input once for every tap, for the whole batch at once."""
 
 import math
 from typing import Any
@@ -8,6 +8,12 @@ import torch
 from gemmrepro.references.graph import Node
 
 _MOST_COPIES = 1 << 25  # elements, which are 256 MiB
+
+
+def is_gradient_of_filters(node: Node) -> bool:
+    """Of a weight with several taps, which Winograd's algorithm or the FFT may compute."""
+    is_of_weight = node.kind == "getitem" and node.inputs[0].kind == "convolution_backward" and node.args[1] == 1
+    return is_of_weight and math.prod(node.shape[2:]) > 1
 
 
 def footprint(node: Node) -> int:

@@ -14,7 +14,13 @@ from gemmrepro.references.causes import cause_of_excess, cause_under_noise, give
 from gemmrepro.references.graph import Node
 from gemmrepro.references.inquiry import OutputInquiry
 from gemmrepro.references.lines import described, format_name
-from gemmrepro.references.narrower import Narrowing, has_size_of_narrow_sums, hidden_narrowing, narrowings
+from gemmrepro.references.narrower import (
+    Narrowing,
+    has_size_of_narrow_sums,
+    hidden_narrowing,
+    is_nearly_tf32,
+    narrowings,
+)
 from gemmrepro.references.patterns import pattern_of
 from gemmrepro.references.running_sums import replayed_accumulator
 from gemmrepro.references.seen_keys import keys_seen
@@ -72,7 +78,7 @@ def _about_numbers(
     else:
         narrow = narrowings(inquiry, allow)
         if inquiry is not whole:
-            narrow = [each for each in narrow if whole.yardstick_of(each.precision).loudness(whole.departure).passes]
+            narrow = [each for each in narrow if whole.is_as_quiet_as(each.precision)]
         if not narrow and "accumulator" in allow:
             narrow = replayed_accumulator(whole)
     if inquiry.loudness.passes or narrow:
@@ -113,7 +119,7 @@ def _about_loud_error(
         return Conclusion("defect", [reason("zeros")])
     # Lines that are too loud, with no element that is, may come from equal values that round alike.
     needs_cause = whole.yardstick.worst_element(whole.departure) <= thresholds.TOO_LOUD
-    may_be_narrow = not needs_cause and has_size_of_narrow_sums(inquiry)
+    may_be_narrow = not needs_cause and (has_size_of_narrow_sums(inquiry) or is_nearly_tf32(whole))
     if not (explain or needs_cause or may_be_narrow):
         return Conclusion("defect", [reason("too-large")])
     if blind := only_blind_queries(whole):

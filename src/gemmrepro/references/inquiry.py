@@ -61,8 +61,15 @@ class OutputInquiry:
         largest = max(node.size for node in steps_to([self.window.of(self.node)]))
         return min(max(_ELEMENTS_OF_ALL_RUNS // largest, _FEWEST_RUNS), _MOST_RUNS)
 
-    def yardstick_of(self, precision: Precision) -> Yardstick:
-        errors = self.errors_of(lambda luck: simulated([self.node], precision, luck)[0], self.runs)
+    def is_as_quiet_as(self, precision: Precision) -> bool:
+        """A few runs understate the noise of one in a million elements, so a narrow miss is tried again with more."""
+        loudness = self.yardstick_of(precision).loudness(self.departure)
+        if loudness.test == "element" and 1 < loudness.times <= thresholds.TOO_LOUD and self.runs < _MOST_RUNS:
+            loudness = self.yardstick_of(precision, _MOST_RUNS).loudness(self.departure)
+        return loudness.passes
+
+    def yardstick_of(self, precision: Precision, runs: int | None = None) -> Yardstick:
+        errors = self.errors_of(lambda luck: simulated([self.node], precision, luck)[0], runs or self.runs)
         last = last_roundings([self.node])
         rounds_twice = precision.further or any(node.rounds and node not in last for node in self.steps)
         return Yardstick(

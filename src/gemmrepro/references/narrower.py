@@ -81,6 +81,16 @@ def has_size_of_narrow_sums(inquiry: OutputInquiry) -> bool:
     )
 
 
+def is_nearly_tf32(inquiry: OutputInquiry) -> bool:
+    """Among millions of elements, one of a healthy kernel may be a little beyond what the simulation allows."""
+    kinds = [precision for steps, precision in _kinds(inquiry, set()) if steps == ["tf32"]]
+    return any(
+        yardstick.loudness(inquiry.departure).times <= thresholds.TOO_LOUD
+        and inquiry.yardstick.could_come_from(inquiry.departure, yardstick.errors)
+        for yardstick in map(inquiry.yardstick_of, kinds)
+    )
+
+
 def _kinds(inquiry: OutputInquiry, allowed: set[str]) -> list[tuple[list[Narrow], Precision]]:
     """Those that the formats admit. The one with no steps is tried with rounded intermediates."""
     legal = inquiry.precision

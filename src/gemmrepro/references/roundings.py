@@ -71,6 +71,13 @@ def with_noise_of_usual_size(x: torch.Tensor, level: float, generator: torch.Gen
     return blurred(x, usual, level, generator)
 
 
+def usual_size_of_filters(x: torch.Tensor) -> torch.Tensor:
+    """For each tap, going by all the filters of its two channels. Its own filter may be zero, and yet have noise."""
+    squares, taps = x.nan_to_num(0, 0, 0).square(), tuple(range(2, x.ndim))
+    by_output, by_input = (squares.mean((axis, *taps), keepdim=True) for axis in (1, 0))
+    return (by_output / squares.mean() * by_input).nan_to_num(0).sqrt().expand_as(x)
+
+
 def with_noisy_total(
     x: torch.Tensor,
     scores: torch.Tensor,

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from gemmrepro.judge import thresholds
+from gemmrepro.references.convolutions import is_gradient_of_filters
 from gemmrepro.references.graph import Node, edited, steps_to, users_of
 from gemmrepro.references.luck import Luck
 from gemmrepro.references.operators import (
@@ -37,6 +38,7 @@ from gemmrepro.references.roundings import (
     rounded,
     squared_over,
     stretched,
+    usual_size_of_filters,
     with_noise_of_usual_size,
     with_noisy_total,
     with_slope,
@@ -92,6 +94,8 @@ class Simulation:
             node = _across_kink(old, node)
         if computes(old):
             node = self._in_working_format(old, node)
+        elif is_gradient_of_filters(old):
+            node = self._with_noise_of_winograd(old, node)
         if inside and old.kind in _NORMALISING:
             node = _with_rounded_total(old, node, self._new[old.args[0]], inside, self._luck)
         if old.rounds and old not in self._last:
@@ -221,13 +225,21 @@ class Simulation:
             node = node.then(with_noise_of_usual_size, thresholds.NOISE_OF_CONVOLUTIONS * unit, self._luck.generator)
         return self._with_error_of_function(old, node)
 
+    def _with_noise_of_winograd(self, old: Node, node: Node) -> Node:
+        level = thresholds.NOISE_OF_FILTER_GRADIENTS * math.sqrt(terms(old.inputs[0])) * self._precision.unit
+        return self._blurred(node, old.then(usual_size_of_filters), level)
+
     def _with_error_of_function(self, old: Node, node: Node) -> Node:
         precision, kind = self._precision, old.kind
         if kind not in APPROXIMATED or gives_several(old) or kind in _NORMALISING:
             return node
-        is_approximate = precision.inputs and ("tanh" in kind or old.kwargs.get("approximate") == "tanh")
-        level = thresholds.NOISE_OF_APPROXIMATE_TANH if is_approximate else thresholds.NOISE_OF_FUNCTIONS
-        return self._blurred(node, old.inputs[0] if kind in ERRS_LIKE_ARGUMENT else 1.0, level * precision.unit)
+        level = thresholds.NOISE_OF_FUNCTIONS * precision.unit
+        of_tanh = thresholds.NOISE_OF_APPROXIMATE_TANH * precision.unit
+        if old.kwargs.get("approximate") == "tanh" or (precision.inputs and "tanh" in kind):
+            level = of_tanh
+        elif kind == "tanh":  # fp32 shows that the instruction errs by a share of its result
+            node = self._jittered(node, of_tanh, of_tanh / 2, kind)
+        return self._blurred(node, old.inputs[0] if kind in ERRS_LIKE_ARGUMENT else 1.0, level)
 
     def _blurred(self, node: Node, size: Node | float, level: float) -> Node:
         return node.then(blurred, size, level * self._precision.loudness, self._luck.generator)

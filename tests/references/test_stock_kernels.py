@@ -1,0 +1,66 @@
+"""Healthy outputs of the algorithms that cuDNN chooses by default, emulated so that they need no GPU."""
+
+import pytest
+import torch
+from references.kernels import normal
+from torch.nn import functional
+
+from gemmrepro import match
+from gemmrepro.references.inquiry import OutputInquiry
+
+
+def weight_gradient(upstream, x):
+    return torch.nn.grad.conv2d_weight(x, (upstream.shape[1], x.shape[1], 3, 3), upstream, padding=1)
+
+
+def winograd_weight_gradient(upstream, x):
+    """F(3 x 3, 4 x 4), from the values of polynomials at five points and at infinity."""
+    points = x.new_tensor([0, 1, -1, 2, -2], dtype=torch.float64)
+
+    def at_points(terms):
+        powers = points[:, None] ** torch.arange(terms, device=x.device)
+        return torch.cat([powers, torch.eye(terms, device=x.device)[-1:]])
+
+    back, of_upstream, of_x = at_points(3).T.float(), at_points(4).float(), at_points(6).inverse().T.float()
+    left = of_upstream @ upstream.unfold(2, 4, 4).unfold(3, 4, 4) @ of_upstream.T
+    right = of_x @ functional.pad(x, (1, 1, 1, 1)).unfold(2, 6, 4).unfold(3, 6, 4) @ of_x.T
+    return back @ torch.einsum("nkhwij,nchwij->kcij", left, right) @ back.T
+
+
+def sparse_tensors(channels, size):
+    """As after a ReLU and before a pooling, so that some taps have few terms or none."""
+    upstream, x = normal(*[(2, channels, size, size)] * 2, dtype=torch.float32)
+    return upstream * (upstream.abs() > 1.5), (
+        x - torch.linspace(0, 2.5, channels, device=x.device)[:, None, None]
+    ).relu()
+
+
+def cut_to_tf32(x):
+    return (x.view(torch.int32) & -(1 << 13)).view(torch.float32)
+
+
+@pytest.mark.parametrize("size", [8, 28])
+def test_winograds_weight_gradient_passes_and_hides_no_lost_sample(size):
+    upstream, x = args = sparse_tensors(32, size)
+    assert match(winograd_weight_gradient(*args), weight_gradient, args).verdict == "rounding"
+    assert match(winograd_weight_gradient(upstream[1:], x[1:]), weight_gradient, args).verdict == "defect"
+
+
+@pytest.mark.slow
+def test_a_large_weight_gradient_whose_factors_are_cut_to_tf32_is_no_defect(monkeypatch):
+    args = sparse_tensors(320, 6)
+    out = weight_gradient(*(cut_to_tf32(each).double() for each in args)).float()
+    assert match(out, weight_gradient, args).narrow == ["tf32"]
+    # As if one element, outside the part that showed TF32, had been a little beyond its simulation.
+    monkeypatch.setattr(OutputInquiry, "is_as_quiet_as", lambda self, precision: False)
+    assert match(out, weight_gradient, args).verdict == "inconclusive"
+
+
+def test_the_gpus_approximate_tanh_passes_in_fp32_and_a_cruder_one_does_not():
+    (x,) = normal((64, 256), dtype=torch.float32)
+
+    def approximated(share):
+        return (x.double().tanh() * (1 + share * (x * 100).sin())).float()
+
+    assert match(approximated(2.0**-17.5), torch.tanh, (x,)).verdict == "rounding"
+    assert not match(approximated(2.0**-13), torch.tanh, (x,)).permitted
