@@ -32,6 +32,27 @@ def test_its_louder_kernels_on_a_cpu_are_not_suspect(name, dtype):
     assert [(each.suspect, each.permitted) for each in recording.products] == [(False, None)], str(recording)
 
 
+ON_A_GPU = {
+    "a long scan": lambda t: (t(8, 8192) + 1).cumsum(-1),
+    "one scan of a whole tensor": lambda t: (t(50_000) + 0.1).cumsum(0),
+    "a scan of exponentials": lambda t: t(16, 2000).logcumsumexp(-1),
+    "atomics in a padding's gradient": lambda t: torch.ops.aten.reflection_pad2d_backward(
+        t(2, 8, 46, 46), t(2, 8, 40, 40), [3] * 4
+    ),
+    "a vector's scalars": lambda t: torch.addmv(t(200), t(200, 10), t(10), beta=0.2, alpha=0.6),
+    "rounding to decimals": lambda t: t(1000).round(decimals=3),
+}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_its_louder_kernels_on_a_gpu_are_not_suspect(name, dtype):
+    with gemmrepro.capture() as recording:
+        ON_A_GPU[name](lambda *shape: randn(*shape, dtype=dtype).cuda())
+    assert (recording.operators or recording.not_judged) and not recording.suspects, str(recording)
+
+
 def test_the_padding_of_a_grouped_product_is_not_held_against_it():
     with gemmrepro.capture() as recording:
         torch._grouped_mm(randn(80, 32), randn(2, 32, 16), offs=torch.tensor([3, 8], dtype=torch.int32))

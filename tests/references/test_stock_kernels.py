@@ -1,4 +1,6 @@
-"""Healthy outputs of the algorithms that cuDNN chooses by default, emulated so that they need no GPU."""
+"""Healthy outputs of the algorithms that cuDNN and PyTorch choose, emulated so that they need no GPU."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from references.kernels import normal
 from torch.nn import functional
 
 from gemmrepro import match
+from gemmrepro.references import as_written
 from gemmrepro.references.inquiry import OutputInquiry
 
 
@@ -64,3 +67,24 @@ def test_the_gpus_approximate_tanh_passes_in_fp32_and_a_cruder_one_does_not():
 
     assert match(approximated(2.0**-17.5), torch.tanh, (x,)).verdict == "rounding"
     assert not match(approximated(2.0**-13), torch.tanh, (x,)).permitted
+
+
+def scan_in_own_format(x):
+    """As PyTorch's kernel does on a GPU: in rounds that each add what lies twice as far back."""
+    for distance in (1 << power for power in range(x.shape[-1].bit_length() - 1)):
+        x = x + functional.pad(x, (distance, -distance))
+    return x
+
+
+def test_a_scan_may_be_as_loud_as_the_references_own(monkeypatch):
+    def called_in(op, formats, dtype, kwargs, x, axis):
+        return scan_in_own_format(x.to(dtype)).double()
+
+    x = normal((4, 1024))[0] + 1
+    monkeypatch.setattr(as_written, "_called_in", called_in)
+    monkeypatch.setattr(as_written, "narrowings", lambda *args: [])  # which fit no scan that is long enough
+    out, reference = scan_in_own_format(x), partial(torch.cumsum, dim=-1)
+    other_order = scan_in_own_format(x.view(4, 512, 2).sum(-1)).repeat_interleave(2, -1)
+    out[:, 1::2] = other_order[:, 1::2]
+    assert match(out, reference, (x,)).verdict == "rounding"
+    assert match(out * 1.03, reference, (x,)).verdict == "defect"

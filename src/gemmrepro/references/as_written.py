@@ -1,5 +1,6 @@
 """What the reference itself does, in its own formats. A kernel may round, and overflow, wherever that does."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,12 @@ from gemmrepro.judge import thresholds
 from gemmrepro.references.graph import Node, edited, steps_to, substituted, wide_dtype, widened
 from gemmrepro.references.inquiry import OutputInquiry
 from gemmrepro.references.narrower import narrowings
-from gemmrepro.references.operators import PRODUCTS, computes, gives_several, is_compound
+from gemmrepro.references.operators import NARROW_SUMS, PRODUCTS, computes, gives_several, is_compound, terms
 from gemmrepro.references.playing import Unfollowed
+from gemmrepro.references.precision import Precision
 
 _ROUNDINGS = ("intermediates", "scalars", "partials", "accumulator")
+_ROUNDINGS_OF_A_SUM = (2, 4, 16, 64, 256)  # that are tried for one of `NARROW_SUMS`
 
 
 def with_own_roundings(inquiry: OutputInquiry, recorded: Node) -> OutputInquiry:
@@ -39,10 +42,25 @@ def with_own_roundings(inquiry: OutputInquiry, recorded: Node) -> OutputInquiry:
 def _with_narrow_roundings(inquiry: OutputInquiry, own: OutputInquiry) -> OutputInquiry:
     if narrow := narrowings(own, _ROUNDINGS):
         return inquiry.permitting(narrow[0].precision)
+    if precision := _precision_of_narrow_sums(own):
+        return inquiry.permitting(precision)
     # It rounds less than any kernel that we simulate. That excuses its own values, and no others.
     inside = frozenset(filter(computes, inquiry.steps))
     loudest = inquiry.yardstick_of(replace(inquiry.precision, inside=inside, rounds_scalars=True))
     return _held_to_nearer(inquiry, own) if loudest.worst_element(own.departure) <= thresholds.TOO_LOUD else inquiry
+
+
+def _precision_of_narrow_sums(own: OutputInquiry) -> Precision | None:
+    """The quietest that covers the error, even if most elements are far quieter, as those early in a scan are.
+
+    Atomics land in another order every time, so the reference's own values would not do.
+    """
+    lengths = [terms(node) for node in own.steps if node.kind in NARROW_SUMS and node.dtype.itemsize <= 2]
+    for roundings in _ROUNDINGS_OF_A_SUM if lengths else ():
+        precision = replace(own.precision, terms_in_partial=math.ceil(max(lengths) / roundings))
+        if own.is_as_quiet_as(precision):
+            return precision
+    return None
 
 
 def _with_louder_fp32(inquiry: OutputInquiry, own: OutputInquiry) -> OutputInquiry:

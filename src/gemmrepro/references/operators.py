@@ -55,6 +55,11 @@ ALONG_AXIS = {
     "cumprod": 1,
     "logcumsumexp": 1,
 }
+# On a GPU these keep their running sums in their tensors' format, also if that has 16 bits.
+NARROW_SUMS = _names(
+    "cumsum cumprod logcumsumexp reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward "
+    "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward"
+)
 # These drop the axes that their second argument names, unless they are told to keep them.
 REDUCTIONS = _names("sum mean amax amin max min argmax argmin any all logsumexp prod var std var_mean")
 SOFTMAXES = _names("_softmax _safe_softmax")

@@ -142,6 +142,8 @@ def allowed_steps(seen: SeenProduct, call: Problem) -> list[Narrow] | None:
         return None
     settings = seen.settings | {"device": "cuda"} if seen.own_kernel else seen.settings
     allowed = torch_permits(call, settings)
+    if allowed is not None and seen.name.startswith("addmv"):  # it takes alpha and beta in the tensors' format
+        allowed |= {"scalars"}
     return None if allowed is None else sorted(allowed)
 
 
