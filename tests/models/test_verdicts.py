@@ -1,6 +1,8 @@
 """`compare` says whether two runs differ by rounding, and otherwise which module is to blame."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gemmrepro
+from gemmrepro.models.comparing import runs
 from gemmrepro.models.comparing.store import TensorStore
 from gemmrepro.pipeline.cases.case import load_case
 
@@ -388,3 +391,19 @@ def test_torchaos_int8_weights_are_compared_after_their_scale():
     assert (difference.verdict, difference.culprit.module) == ("different", "blocks.0.attention.qkv")
     assert 0.002 < difference.culprit.relative < 0.008
     assert difference.growth[0].relative == pytest.approx(difference.culprit.relative, rel=0.3)
+
+
+@pytest.mark.parametrize("name", ["rounding", "different", "cache"])
+def test_the_runs_tensors_are_freed_without_the_collector_of_cycles(name, monkeypatch, request):
+    def remembered(file):
+        store = TensorStore(file)
+        stores.append(weakref.ref(store))
+        return store
+
+    stores, model = [], decoder()
+    others = {"rounding": unfused(model), "different": changed(model, "blocks.1.norm", epsilon=1e-2)}
+    monkeypatch.setattr(runs, "TensorStore", remembered)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    gemmrepro.compare(lambda: model(TOKENS), lambda: others[name](TOKENS) if name in others else decoded(model))
+    assert [store() for store in stores] == [None]

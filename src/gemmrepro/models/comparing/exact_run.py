@@ -128,11 +128,10 @@ class ExactRun:
         With `rounds_to`, it stands for the same run in that format, which holds every module's input and output.
         """
         self.memory = ExactMemory(trace, constants, disturbed)
-        self._trace, self._wanted, self._rounds_to = trace, set(wanted), rounds_to
-        self._is_exact = not disturbed and not rounds_to
+        self._trace, self._wanted = trace, set(wanted)
         self._passed: dict[Observation, KeptTensor | Loss] = {}
         self._present: Observation | None = None
-        self.events = self._events()
+        self.events = _events(trace, self.memory, rounds_to, is_exact=not disturbed and not rounds_to)
 
     def value_of(self, observation: Observation) -> torch.Tensor | Loss:
         """It holds until the next is asked for."""
@@ -158,29 +157,34 @@ class ExactRun:
             self.memory.write(observation.tensor, value)
             observation.stand_in = self._trace.store.keep(value)  # for when the run is played again
 
-    def _events(self) -> Iterator[Observation | TracedCall]:
-        """Each call comes just before it is played."""
-        trace = self._trace
-        numbered: list[tuple[int, Observation | TracedCall]] = [(each.position, each) for each in trace.observations]
-        events = sorted([*numbered, *enumerate(trace.calls)], key=lambda pair: pair[0])
-        blocks = [_blocks_of(event) for _, event in events]
-        last_use = {block: number for number, used in enumerate(blocks) for block in used}
-        for number, (position, event) in enumerate(events):
-            if isinstance(event, Observation):
-                self.memory.loss_of(event.tensor)
-                if event.stand_in:
-                    self.memory.write(event.tensor, trace.store.load(event.stand_in, event.tensor.block.device))
-                if self._rounds_to:
-                    self.memory.round(event.tensor, self._rounds_to)
-            yield event
-            if isinstance(event, TracedCall):
-                result = self.memory.play(event)
-                is_other = event.answer is not None and not isinstance(result, Loss) and event.answer != result
-                if is_other and self._is_exact and not trace.steered:
-                    trace.steered, trace.steered_at = Loss(event.place.module, event.name), position
-            for block in blocks[number]:
-                if last_use[block] == number:
-                    self.memory.free(block)
+
+def _events(
+    trace: Trace, memory: ExactMemory, rounds_to: torch.dtype | None, is_exact: bool
+) -> Iterator[Observation | TracedCall]:
+    """Each call comes just before it is played.
+
+    As a method it would hold the run that holds it, and both would keep gigabytes until Python collects cycles.
+    """
+    numbered: list[tuple[int, Observation | TracedCall]] = [(each.position, each) for each in trace.observations]
+    events = sorted([*numbered, *enumerate(trace.calls)], key=lambda pair: pair[0])
+    blocks = [_blocks_of(event) for _, event in events]
+    last_use = {block: number for number, used in enumerate(blocks) for block in used}
+    for number, (position, event) in enumerate(events):
+        if isinstance(event, Observation):
+            memory.loss_of(event.tensor)
+            if event.stand_in:
+                memory.write(event.tensor, trace.store.load(event.stand_in, event.tensor.block.device))
+            if rounds_to:
+                memory.round(event.tensor, rounds_to)
+        yield event
+        if isinstance(event, TracedCall):
+            result = memory.play(event)
+            is_other = event.answer is not None and not isinstance(result, Loss) and event.answer != result
+            if is_other and is_exact and not trace.steered:
+                trace.steered, trace.steered_at = Loss(event.place.module, event.name), position
+        for block in blocks[number]:
+            if last_use[block] == number:
+                memory.free(block)
 
 
 def exact_module(
