@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from products.judging.samples import draw, filled, operands, stored
+from products.judging.samples import draw, filled, operands, stored, without
 
 from gemmrepro.errors import InputError
 from gemmrepro.judge.passing import held_to
@@ -268,3 +268,23 @@ def test_a_sum_of_one_term_that_is_rounded_before_its_bias_keeps_a_promise_of_th
     product, out = Operands(a, b, bias=bias), a * b + bias
     assert judge(product, out, search=search, allow=["bias"]).permitted is True
     assert judge(product, out, search=search, allow=[]).permitted is False
+
+
+@pytest.mark.parametrize(
+    ("inputs", "plan", "seed"),
+    [
+        *(("fp32", "inputs=tf32x3-cut tile=16 chunk=16", seed) for seed in (8, 15, 18, 31)),
+        *(("fp32", "inputs=tf32 split=4/32", seed) for seed in (6, 7, 11)),
+        ("fp32", "inputs=bf16x3 tile=32 chunk=32", 1),
+        ("bf16", "split=4/64", 6),
+    ],
+)
+def test_a_factor_of_low_rank_has_no_wrong_term(inputs, plan, seed):
+    """Every error lies in the few directions that the terms have, so some term matches it."""
+    random = np.random.default_rng(seed)
+    a, b = random.standard_normal((1, 1600)), random.standard_normal((1600, 3)) @ random.standard_normal((3, 300))
+    product = Operands(stored(a, inputs), stored(b, inputs))
+    out = replay(product, f"hopper {plan} out=fp32")
+    assert judge(product, out, search=False).verdict in ("rounding", "reduced-precision")
+    without_one = replay(without(product, 700), f"hopper {plan} out=fp32")
+    assert judge(product, without_one, search=False).verdict == "defect"

@@ -140,8 +140,7 @@ class Inquiry:
         found: terms.SomeTerms | None = None
         rest = evidence
         for _ in range(_MOST_RANGES):
-            proven = (each for each in self.likely_terms(rest) if self.proves(terms.hypothesis(rest, each), rest))
-            more = next(proven, None)
+            more = next((each for each in self.likely_terms(rest) if self._proves_terms(each, rest)), None)
             if more is None or (found and (more.factor != found.factor or np.any(more.chosen & found.chosen))):
                 break
             found = terms.SomeTerms(found.chosen | more.chosen, more.factor) if found else more
@@ -150,6 +149,10 @@ class Inquiry:
                 break
             rest = replace(evidence, healthy=evidence.healthy + change)
         return terms.hypothesis(evidence, found) if found else None
+
+    def _proves_terms(self, some: terms.SomeTerms, evidence: Evidence) -> bool:
+        is_proven = self.proves(terms.hypothesis(evidence, some), evidence)
+        return is_proven and (not some.could_be_any or terms.stand_out(evidence, some))
 
     def _proves_either_way(self, hypothesis: Hypothesis, evidence: Evidence) -> bool:
         """On data of one sign, a wrong bias or scale changes a whole line alike, and goes out with the trend."""

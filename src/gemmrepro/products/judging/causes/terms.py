@@ -12,7 +12,7 @@ from gemmrepro.core.formats import Array
 from gemmrepro.judge.judgement import reason
 from gemmrepro.judge.places import ranges
 from gemmrepro.judge.slopes import slope
-from gemmrepro.judge.thresholds import ENOUGH
+from gemmrepro.judge.thresholds import ENOUGH, SUSPECT
 from gemmrepro.products.judging.causes.factors import ELEMENTS_PER_UNKNOWN
 from gemmrepro.products.judging.causes.hypothesis import Hypothesis
 from gemmrepro.products.judging.evidence import Evidence
@@ -37,15 +37,22 @@ class SomeTerms(NamedTuple):
     factor: float
     period: dict[str, int] | None = None
 
+    @property
+    def is_fitted(self) -> bool:
+        return self.factor not in (LOST, REPEATED, NEGATED)
+
+    @property
+    def could_be_any(self) -> bool:
+        """Whether they were picked from so many that some would fit: with any factor, or as any one k inside K."""
+        return self.is_fitted or bool(self.chosen.sum() == self.chosen[1:-1].sum() == 1)
+
 
 def hypothesis(evidence: Evidence, terms: SomeTerms) -> Hypothesis:
     spans = ranges(terms.chosen)
     facts: dict[str, Any] = {"ranges": spans, "factor": round(1 + terms.factor, 6), "period": terms.period}
     change = evidence.window.effect(terms.factor * _sum(evidence, terms.chosen))
     k = tuple((first, last) for first, last in spans)
-    return Hypothesis(
-        reason("terms", **facts), change, int(terms.chosen.sum()), k, terms.factor not in (LOST, REPEATED, NEGATED)
-    )
+    return Hypothesis(reason("terms", **facts), change, int(terms.chosen.sum()), k, terms.is_fitted)
 
 
 def proposals(evidence: Evidence) -> list[SomeTerms]:
@@ -83,6 +90,20 @@ def elsewhere(terms: SomeTerms) -> SomeTerms:
     """As many terms at other k. If they fit the error as well, it does not say which k are at fault."""
     shift = terms.period["period"] // 2 if terms.period else len(terms.chosen) // 2
     return terms._replace(chosen=np.roll(terms.chosen, shift))
+
+
+def stand_out(evidence: Evidence, terms: SomeTerms) -> bool:
+    """Whether the error follows these terms far more closely than it follows those of any usual k.
+
+    If a factor has a low rank, all terms and all errors share a few directions. Some k then fits a healthy error.
+    """
+    agreement, variance = _scores(evidence)
+    others = ~terms.chosen & (variance > 0)
+    if not others.any():
+        return True
+    own = agreement[terms.chosen].sum() ** 2 / variance[terms.chosen].sum()
+    usual = np.mean(np.square(agreement[others]) / variance[others])
+    return bool(own > SUSPECT**2 * usual)
 
 
 def _mask(k: int, start: int, end: int) -> Array:
