@@ -88,3 +88,17 @@ def test_a_scan_may_be_as_loud_as_the_references_own(monkeypatch):
     out[:, 1::2] = other_order[:, 1::2]
     assert match(out, reference, (x,)).verdict == "rounding"
     assert match(out * 1.03, reference, (x,)).verdict == "defect"
+
+
+def test_the_gradient_of_a_softmax_in_fp16_may_round_its_subnormal_terms():
+    x, upstream = normal((3, 2000), (3, 2000), dtype=torch.float16)
+    weights = (x * 4).softmax(-1)
+
+    def reference(upstream, weights):
+        upstream, weights = upstream.float(), weights.float()
+        return (weights * (upstream - (upstream * weights).sum(-1, keepdim=True))).half()
+
+    terms = (upstream * weights).float()
+    out = (terms - weights.float() * terms.sum(-1, keepdim=True)).half()
+    assert match(out, reference, (upstream, weights), allow=["intermediates"]).permitted
+    assert not match(out.where(out.abs() > 1e-6, 0), reference, (upstream, weights), allow=["intermediates"]).permitted

@@ -9,6 +9,8 @@ from gemmrepro.references.narrower import Narrowing
 from gemmrepro.references.yardstick import Yardstick
 
 _MOST_REPEATED = 8
+# A change that leaves more of the error does next to nothing, even if that brings a marginal output within its limit.
+_IDLE = 0.95
 
 
 def cause_of_excess(whole: OutputInquiry, part: OutputInquiry, found: list[Attempt]) -> Attempt | None:
@@ -81,7 +83,7 @@ def _is_uncanny(inquiry: OutputInquiry, attempt: Attempt, narrow: Narrowing) -> 
     Rounding a row's sum gives each row a gain of its own. A wrong divisor gives every row the same, to many digits.
     """
     yardstick = inquiry.yardstick
-    if inquiry.loudness.passes or not gives_output(inquiry, attempt):
+    if inquiry.loudness.passes or attempt.left_over > _IDLE or not gives_output(inquiry, attempt):
         return False
     effect = (attempt.departure.exact - inquiry.departure.exact).nan_to_num(0, 0, 0)
     now, was = ((each.error / yardstick.total_deviation).norm() for each in (attempt.departure, inquiry.departure))

@@ -40,7 +40,7 @@ class Conclusion:
 
     @property
     def explanations(self) -> list[list[Narrow]]:
-        return [each.steps for each in self.narrowings]
+        return _explanations(self.narrowings)
 
 
 def conclude(
@@ -172,14 +172,17 @@ def _caused_by(inquiry: OutputInquiry, cause: Attempt) -> Conclusion:
     return Conclusion("reduced-precision", reasons, narrow)
 
 
+def _explanations(narrow: list[Narrowing]) -> list[list[Narrow]]:
+    """Kernels that differ only in how often they round have the same steps."""
+    return [list(steps) for steps in dict.fromkeys(tuple(each.steps) for each in narrow)]
+
+
 def _narrow_reasons(narrow: list[Narrowing], allow: Collection[str]) -> list[Reason]:
     first = narrow[0]
     format = format_name(first.precision.inputs or torch.float32)
     # Narrow sums can be so loud that many a fault would look like them.
     is_rare = first.steps in (["partials"], ["accumulator"]) and not covered_by(allow) >= set(first.steps)
-    reasons = [
-        reason("rare-kernel" if is_rare else "like-legal", explanations=[each.steps for each in narrow], format=format)
-    ]
+    reasons = [reason("rare-kernel" if is_rare else "like-legal", explanations=_explanations(narrow), format=format)]
     if first.sites:
         steps = [described(site.nodes[0]) for site in first.sites]
         reasons.append(reason("rounds-values", steps=steps, format=format, is_shown=first.is_shown))

@@ -32,6 +32,7 @@ from gemmrepro.references.operators import (
 )
 from gemmrepro.references.precision import Precision
 from gemmrepro.references.roundings import (
+    UNIFORM,
     blurred,
     held_in,
     quantised,
@@ -47,13 +48,25 @@ from gemmrepro.references.roundings import (
 aten = torch.ops.aten
 
 TF32_BITS = 11
+_LEAST_FP16 = 2.0**-24
 _NORMALISING = SOFTMAXES | {"_log_softmax"}
 _FP8_ACCUMULATOR_UNIT = 2.0**-14  # Hopper's fp8 tensor cores keep 13 bits below the largest term
 
 
 def simulated(outputs: Sequence[Node], precision: Precision, luck: Luck, rounds_outputs: bool = False) -> list[Node]:
     last = set() if rounds_outputs else last_roundings(outputs)
-    return edited(outputs, Simulation(precision, luck, last).edit)
+    noisy = edited(outputs, Simulation(precision, luck, last).edit)
+    return [_with_subnormal_rounding(each, luck) for each in noisy] if precision.further else noisy
+
+
+def _with_subnormal_rounding(output: Node, luck: Luck) -> Node:
+    """A kernel may round intermediate values that the reference lacks, as PyTorch's gradient of softmax does.
+
+    Among fp16's subnormal numbers such a rounding is as large as the last one, however small the terms are.
+    """
+    if output.dtype != torch.float16:
+        return output
+    return output.then(blurred, 1.0, _LEAST_FP16 / UNIFORM, luck.generator)
 
 
 def last_roundings(outputs: Sequence[Node]) -> set[Node]:
