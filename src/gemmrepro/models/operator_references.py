@@ -119,8 +119,8 @@ def why_unfit(func: Any, tensors: list[torch.Tensor], kwargs: Arguments) -> str:
     name = kind_of(func).name
     if not _SOLVERS.isdisjoint(name.split("_")):
         return f"{name}, whose result need not be unique or well conditioned"
-    rounds_to_steps = kwargs.get("rounding_mode") or kwargs.get("decimals")
-    takes_steps = name.startswith(("grid_sampler", "ldexp", "floor_divide")) or rounds_to_steps
+    is_told_to_round = kwargs.get("rounding_mode") or kwargs.get("decimals")
+    takes_steps = name.startswith(("grid_sampler", "ldexp", "floor_divide")) or is_told_to_round
     if takes_steps and tensors[0].element_size() == 2:
         return f"{name}, which chooses by values that it has rounded to 16 bits"
     return ""

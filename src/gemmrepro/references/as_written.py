@@ -15,7 +15,8 @@ from gemmrepro.references.playing import Unfollowed
 from gemmrepro.references.precision import Precision
 
 _ROUNDINGS = ("intermediates", "scalars", "partials", "accumulator")
-_ROUNDINGS_OF_A_SUM = (2, 4, 16, 64, 256)  # that are tried for one of `NARROW_SUMS`
+# How often one of `NARROW_SUMS` may round. PyTorch's scan of 8,192 terms needs the last, and more would hide faults.
+_ROUNDINGS_OF_A_SUM = (2, 4, 16, 64, 256)
 
 
 def with_own_roundings(inquiry: OutputInquiry, recorded: Node) -> OutputInquiry:
@@ -56,7 +57,9 @@ def _precision_of_narrow_sums(own: OutputInquiry) -> Precision | None:
     Atomics land in another order every time, so the reference's own values would not do.
     """
     lengths = [terms(node) for node in own.steps if node.kind in NARROW_SUMS and node.dtype.itemsize <= 2]
-    for roundings in _ROUNDINGS_OF_A_SUM if lengths else ():
+    if not lengths:
+        return None
+    for roundings in _ROUNDINGS_OF_A_SUM:
         precision = replace(own.precision, terms_in_partial=math.ceil(max(lengths) / roundings))
         if own.is_as_quiet_as(precision):
             return precision

@@ -12,7 +12,8 @@ _MOST_COPIES = 1 << 25  # elements, which are 256 MiB
 
 def is_gradient_of_filters(node: Node) -> bool:
     """Of a weight with several taps, which Winograd's algorithm or the FFT may compute."""
-    is_of_weight = node.kind == "getitem" and node.inputs[0].kind == "convolution_backward" and node.args[1] == 1
+    is_gradient = node.kind == "getitem" and node.inputs[0].kind == "convolution_backward"
+    is_of_weight = is_gradient and node.args[1] == 1  # the results are for the input, the weight and the bias
     return is_of_weight and math.prod(node.shape[2:]) > 1
 
 

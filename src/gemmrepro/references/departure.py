@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 
 _EXPONENT_BITS = 0x7FF << 52
 _LEAST_NORMAL_FP32 = 2.0**-126  # GPUs flush what is smaller
-_SHORT_ROW = 5
+_LARGEST_SMALL_FILTER = 5  # taps along a side, which covers the usual 3 x 3 and 5 x 5
 
 
 def as_matrices(tensor: Tensor, leading: int = 0) -> Tensor:
@@ -32,7 +32,8 @@ def matrices_shape(tensor: Tensor) -> tuple[int, int, int]:
 def _last_two(shape: Sequence[int]) -> tuple[int, int, int]:
     sizes = [size for size in shape if size != 1]
     # A row of three taps is too short to show how large its noise is, so a small filter counts as one row.
-    if len(shape) > 3 and len(sizes) > 2 and sizes[-1] <= _SHORT_ROW and sizes[-2] <= _SHORT_ROW:
+    may_be_filters = len(shape) > 3 and len(sizes) > 2
+    if may_be_filters and max(sizes[-2:]) <= _LARGEST_SMALL_FILTER:
         sizes[-2:] = [sizes[-2] * sizes[-1]]
     *batches, rows, columns = 1, 1, *sizes
     return math.prod(batches), rows, columns

@@ -116,9 +116,11 @@ def _lstm_cell(
     """The third result has the activated gates, which the backward pass reads."""
     of_input, of_hidden = _with_biases(of_input, of_hidden, *biases)
     gates = (of_input + of_hidden).chunk(4, 1)
-    admitted, kept, new, shown = gates[0].sigmoid(), gates[1].sigmoid(), gates[2].tanh(), gates[3].sigmoid()
-    new_cell = kept * _wide(cell) + admitted * new
-    results = shown * new_cell.tanh(), new_cell, torch.cat([admitted, kept, new, shown], 1)
+    input_gate, forget_gate = gates[0].sigmoid(), gates[1].sigmoid()
+    candidate, output_gate = gates[2].tanh(), gates[3].sigmoid()
+    new_cell = forget_gate * _wide(cell) + input_gate * candidate
+    hidden = output_gate * new_cell.tanh()
+    results = hidden, new_cell, torch.cat([input_gate, forget_gate, candidate, output_gate], 1)
     return tuple(each.to(cell.dtype) for each in results)
 
 

@@ -75,6 +75,7 @@ def usual_size_of_filters(x: torch.Tensor) -> torch.Tensor:
     """For each tap, going by all the filters of its two channels. Its own filter may be zero, and yet have noise."""
     squares, taps = x.nan_to_num(0, 0, 0).square(), tuple(range(2, x.ndim))
     by_output, by_input = (squares.mean((axis, *taps), keepdim=True) for axis in (1, 0))
+    # The mean square is taken to be a factor for the output channel times one for the input channel.
     return (by_output / squares.mean() * by_input).nan_to_num(0).sqrt().expand_as(x)
 
 

@@ -250,7 +250,7 @@ class Simulation:
         of_tanh = thresholds.NOISE_OF_APPROXIMATE_TANH * precision.unit
         if old.kwargs.get("approximate") == "tanh" or (precision.inputs and "tanh" in kind):
             level = of_tanh
-        elif kind == "tanh":  # fp32 shows that the instruction errs by a share of its result
+        elif kind == "tanh":  # in fp32 it matters that the instruction's error is relative to its result
             node = self._jittered(node, of_tanh, of_tanh / 2, kind)
         return self._blurred(node, old.inputs[0] if kind in ERRS_LIKE_ARGUMENT else 1.0, level)
 

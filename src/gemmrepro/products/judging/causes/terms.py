@@ -44,7 +44,9 @@ class SomeTerms(NamedTuple):
     @property
     def could_be_any(self) -> bool:
         """Whether they were picked from so many that some would fit: with any factor, or as any one k inside K."""
-        return self.is_fitted or bool(self.chosen.sum() == self.chosen[1:-1].sum() == 1)
+        is_at_an_end = self.chosen[0] or self.chosen[-1]
+        is_one_inner_term = self.chosen.sum() == 1 and not is_at_an_end
+        return self.is_fitted or bool(is_one_inner_term)
 
 
 def hypothesis(evidence: Evidence, terms: SomeTerms) -> Hypothesis:
